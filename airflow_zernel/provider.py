@@ -1,0 +1,31 @@
+"""What Airflow learns about the provider at start-up. It imports nothing, since every Airflow command loads it."""
+
+from __future__ import annotations
+
+VERSION = "0.1.0"
+
+
+def get_provider_info() -> dict[str, object]:
+    return {
+        "package-name": "airflow-zernel",
+        "name": "Zernel",
+        "description": "Multi-node training on Kubernetes, on SSH GPU hosts or on the local machine.",
+        "versions": [VERSION],
+        "config": {
+            "zernel": {
+                "description": "Settings of the airflow-zernel provider.",
+                "options": {
+                    "deployment_id": {
+                        "description": (
+                            "Tells this Airflow's jobs from those of others that share a cluster or hosts. "
+                            "When empty, a random id is made on first use and kept in Variables."
+                        ),
+                        "type": "string",
+                        "default": "",
+                        "example": "production",
+                        "version_added": "0.1.0",
+                    },
+                },
+            },
+        },
+    }
