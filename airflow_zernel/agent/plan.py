@@ -1,0 +1,61 @@
+"""What one node is asked to do: the agent's only input besides its secrets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Stored as JSON, and read only by the agent that was shipped with it."""
+
+    # The job. These are the same on every target, and mean what the operator's arguments mean.
+    job: str
+    generation: int = 1
+    restart: int = 0
+    script: str | None = None
+    module: str | None = None
+    command: list[str] | None = None
+    args: list[str] = field(default_factory=list)
+    cwd: str | None = None
+    files: dict[str, str] = field(default_factory=dict)
+    setup: str | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    secret_names: list[str] = field(default_factory=list)
+    nodes: int = 1
+    gpus_per_node: int = 0
+    procs_per_node: int = 1
+    launcher: str = "direct"
+    launcher_args: list[str] = field(default_factory=list)
+    checkpoint_dir: str | None = None
+    resume: str = "auto"
+    resume_args: list[str] = field(default_factory=list)
+    metric_patterns: dict[str, str] = field(default_factory=dict)
+    stop_on_nan: bool = False
+    log_dir: str | None = None  # only ever a path on the node
+    stop_grace: float = 60
+    start_timeout: float = 1800
+    stall_timeout: float | None = None
+    run_timeout: float | None = None  # what earlier generations left of it
+    deadline: float | None = None  # Unix time
+    lost_after: float = 120
+
+    # The node. A backend fills these in.
+    folder: str = "."  # private to this node and generation
+    node: int | str = 0  # its index, or the name of the environment variable that holds it
+    python: str = "python3"  # runs the training, and is looked up after `setup`
+    code: list[str] = field(default_factory=list)  # files that, joined, are the bundle
+    secrets_file: str | None = None  # JSON, {"token": ..., "env": {...}}; standard input if None
+    node_env: dict[str, str] = field(default_factory=dict)  # wins over the user's, as leased devices must
+    status_file: str | None = None  # always holds the newest status
+    verdict_file: str | None = None  # gets the last status, cut to the 4 KiB of a pod's termination message
+    stop_file: str | None = None  # the agent stops the job once this exists
+    held_fds: list[int] = field(default_factory=list)  # inherited, and kept open until the last rank is gone
+
+    # The link to node 0.
+    leader: list[str] = field(default_factory=list)  # its names or addresses, best first
+    link_port: int = 0
+    link_fd: int | None = None  # on node 0: an inherited listening socket, in place of binding `link_port`
+    join_timeout: float = 1800  # how long a node waits for its peers
+    interface: str | None = None
+    master_port: int | None = None

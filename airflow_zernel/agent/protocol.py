@@ -1,0 +1,71 @@
+"""What the agent says on its standard output: one JSON object a line.
+
+    {"v": 1, "n": 120, "tag": "rank 3", "lines": ["...", "..."]}    output; `n` lines came before these
+    {"v": 1, "n": 122, "status": {...}}                             the node's whole status
+
+A status is cumulative, so losing one loses nothing, and `n` lets a reader drop repeats and count gaps.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypedDict
+
+VERSION = 1
+
+# `succeeded` means that every rank of every node exited 0 untold. `failed`: the trouble began on this node.
+# `stopped`: it began elsewhere. Once a node says any of the three, none of its processes is left.
+State = Literal["preparing", "running", "stopping", "succeeded", "failed", "stopped"]
+ENDED = ("succeeded", "failed", "stopped")
+
+Reason = Literal[
+    "rank_failed",  # see the status's `exits`
+    "launcher_failed",  # it ended before its ranks did
+    "setup_failed",
+    "bad_spec",  # the script, the folder or the program is not there
+    "agent_failed",  # a full disk, say
+    "requested",  # through the stop file
+    "signalled",  # the agent got SIGTERM: an eviction, a deleted pod or a shutdown
+    "peer_lost",  # the link to node `peer` closed or fell silent
+    "join_timeout",
+    "timeout",
+    "stalled",
+    "diverged",
+]
+
+
+class Ending(TypedDict):
+    """The first reason to stop that a node learnt of, its own or a peer's."""
+
+    reason: Reason
+    node: int  # where it arose
+    peer: int | None
+    message: str
+    tail: list[str]  # the last lines of the setup or the launcher, if one of them failed
+
+
+class Exit(TypedDict):
+    """A rank that did not exit 0. A node lists them in the order in which they ended."""
+
+    rank: int | None  # None for a `direct` command that starts several ranks itself
+    code: int  # negative for a signal
+    told: bool  # it had been asked to stop
+    tail: list[str]
+
+
+class Status(TypedDict, total=False):
+    state: State
+    node: int
+    host: str
+    age: float  # seconds since the agent started
+    ran: float  # seconds since the ranks were launched
+    lines: int  # how many it has written
+    ending: Ending
+    exits: list[Exit]
+    oom_kills: int  # by the kernel, in the node's control group, since the agent started
+    step: int
+    metrics: dict[str, Any]
+    checkpoint: str
+    resumed_from: str
+    stacks: dict[str, str]  # by rank, after a stall
+    result: Any
+    cut: bool  # parts were left out to fit a termination message

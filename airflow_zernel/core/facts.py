@@ -1,0 +1,69 @@
+"""What a backend sees of a generation: the state of its nodes, and their output."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Literal, cast
+
+from airflow_zernel.agent import protocol
+from airflow_zernel.agent.protocol import Status
+from airflow_zernel.core.spec import Cause
+
+Presence = Literal[
+    "queued",  # it has no place yet, or does not exist yet
+    "starting",  # it has a place, and its agent is not up yet
+    "up",
+    "ended",  # none of its processes is left or can still start, and its last lines have been reported
+    "unreachable",  # it may be training: its host does not answer, or its pod's node is not ready
+    "vanished",  # its pod object went with no word that the processes did, and none will come
+]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Trouble that the platform reports and an agent cannot: an eviction, a reboot, an image that will not pull."""
+
+    cause: Cause
+    message: str
+    advice: str = ""
+
+
+@dataclass(frozen=True)
+class Node:
+    index: int
+    presence: Presence
+    host: str | None = None  # the machine: an SSH host as the user named it, or a Kubernetes node
+    pod: str | None = None
+    status: Status | None = None  # the newest that its agent gave
+    fault: Fault | None = None  # ends the generation
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    nodes: tuple[Node, ...]  # every node of the spec, in order
+    waiting: str | None = None  # what for, in the scheduler's or the network's own words; logged when it changes
+    fault: Fault | None = None  # of the job as a whole; ends the generation
+    has_room: bool = False  # a job that is not placed yet could be placed now
+
+
+@dataclass(frozen=True)
+class Lines:
+    stream: str  # names one run of one agent, and is the key in the record's cursor
+    node: int
+    first: int | None  # how many lines of the stream came before; None for text that has no numbers
+    tag: str
+    lines: list[str]  # empty when it only says how far the stream has got
+    position: str | None = None  # reading from here again misses none of these lines
+
+
+def parse_event(raw: bytes, stream: str, node: int, position: str | None) -> tuple[Lines, Status | None]:
+    """Read one line of an agent's output. What is not an event, such as an interpreter's complaint, is kept as text."""
+    try:
+        event = json.loads(raw)
+        if event["v"] == protocol.VERSION:
+            lines = Lines(stream, node, int(event["n"]), event.get("tag", ""), event.get("lines", []), position)
+            return lines, cast("Status | None", event.get("status"))
+    except (ValueError, KeyError, TypeError):
+        pass
+    return Lines(stream, node, None, f"node {node}", [raw.decode(errors="replace").rstrip()], position), None

@@ -1,0 +1,67 @@
+"""The base of everything that is validated or stored."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from airflow_zernel.core.errors import BadSpec
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+M = TypeVar("M", bound="Model")
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def but(self: M, **changes: Any) -> M:
+        return self.model_copy(update=changes)
+
+    @classmethod
+    def from_arguments(cls: type[M], arguments: Mapping[str, Any]) -> M:
+        """Validate what a user wrote. One error names every argument that is wrong."""
+        try:
+            return cls.model_validate(arguments)
+        except ValidationError as error:
+            raise BadSpec("\n".join(cls._explain(problem) for problem in error.errors())) from None
+
+    @classmethod
+    def _explain(cls, problem: ErrorDetails) -> str:
+        if not problem["loc"]:
+            return problem["msg"].removeprefix("Value error, ")
+        name, *keys = (part for part in problem["loc"] if part != "[key]")
+        where = f"{name}" + "".join(f"[{key!r}]" for key in keys)
+        if problem["type"] == "extra_forbidden":
+            close = [] if keys else difflib.get_close_matches(where, cls.model_fields, n=1)
+            return f"{where}: there is no such option." + "".join(f" Did you mean {match}?" for match in close)
+        if problem["type"] == "missing":
+            return f"{where}: this is required."
+        advice = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
+        return f"{where}: {advice} (got {problem['input']!r:.80})."
+
+
+def _as_text(value: Any) -> Any:
+    """Numbers and paths have one obvious spelling. None has not, and usually means a missing XCom."""
+    return str(value) if isinstance(value, int | float) or hasattr(value, "__fspath__") else value
+
+
+def _without_nul(text: str) -> str:
+    if "\0" in text:
+        raise ValueError("should not hold a NUL character, which no process can be given")
+    return text
+
+
+def _as_seconds(value: Any) -> Any:
+    return value.total_seconds() if isinstance(value, timedelta) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_without_nul)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text), AfterValidator(_without_nul)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_as_seconds)]
+SecondsOrZero = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_as_seconds)]

@@ -1,0 +1,146 @@
+"""All that is remembered about a job. It lives on the target, so that it outlasts any part of Airflow."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, Literal
+
+from pydantic import Field
+
+from airflow_zernel.agent.plan import Plan
+from airflow_zernel.core.identity import Attempt, Task
+from airflow_zernel.core.model import Model
+from airflow_zernel.core.spec import Cause, Spec
+
+# Finished records are forgotten after this long. Until then a retry can still adopt their result.
+RETENTION = 14 * 24 * 3600
+
+Phase = Literal["queued", "starting", "running"]
+
+
+class Diagnosis(Model):
+    cause: Cause
+    rank: int | None = None
+    host: str | None = None
+    message: str
+    advice: str = ""
+
+    def __str__(self) -> str:
+        where = ([f"rank {self.rank}"] if self.rank is not None else []) + ([self.host] if self.host else [])
+        heading = f"{self.cause} ({' on '.join(where)})" if where else self.cause
+        return f"{heading}: {self.message}\n{self.advice}".rstrip()
+
+
+class Stop(Model):
+    """Why the current generation has to end. It is written before anything is stopped."""
+
+    diagnosis: Diagnosis
+    at: float
+    ordered: bool = False  # by Airflow, a person or a time limit, so that nothing restarts the job
+    dropped_at: float | None = None  # when a node was first seen to have ended, which cuts off its peers
+
+
+class Mark(Model):
+    """How much of one stream of output has reached the log."""
+
+    lines: int = 0
+    position: str | None = None  # the backend's own: reading from here misses no later line
+
+
+class Durations(Model):
+    queued: float = 0
+    starting: float = 0
+    training: float = 0
+    lost: float = 0
+
+
+class Restart(Model):
+    at: float
+    cause: Cause
+    host: str | None = None
+    step: int | None = None  # the last that the ended generation reached
+    counted: bool = True  # against `max_restarts`
+
+
+class Verdict(Model):
+    at: float
+    diagnosis: Diagnosis | None = None  # None for a success
+    result: Any = None
+    metrics: dict[str, Any] = Field(default_factory=dict)
+    checkpoint: str | None = None
+
+    @property
+    def state(self) -> Literal["succeeded", "cancelled", "failed"]:
+        if self.diagnosis is None:
+            return "succeeded"
+        return "cancelled" if self.diagnosis.cause == "cancelled" else "failed"
+
+
+class Record(Model):
+    version: Literal[1] = 1
+    revision: str | None = Field(default=None, exclude=True)  # the backend's, for compare-and-swap
+
+    # The job, fixed when it is submitted. Only the owner changes, when a retry adopts it.
+    task: Task
+    owner: Attempt
+    spec: Spec
+    target: dict[str, Any]
+    code: str | None = None  # the bundle's digest
+    staged: bool = False  # the bundle is on the target
+    created_at: float
+    deadline: float | None = None
+    lost_after: float = 120
+
+    # The current generation. Its number never repeats within a slot.
+    generation: int = 1
+    hosts: list[str] | None = None  # None until it is placed; empty where a scheduler does the placing
+    started: bool = False
+    phase: Phase = "queued"
+    phase_since: float
+    stop: Stop | None = None
+    cursor: dict[str, Mark] = Field(default_factory=dict)
+
+    # What the generations add up to.
+    restarts: list[Restart] = Field(default_factory=list)
+    avoid: list[str] = Field(default_factory=list)  # machines to use only if there is no other
+    seconds: Durations = Durations()
+    ran: float = 0  # seconds for which ranks ran, against `run_timeout`
+    gpu_hours: float = 0
+    verdict: Verdict | None = None
+    removed: bool = False  # nothing but the record is left
+
+    @property
+    def slot(self) -> str:
+        return self.task.slot
+
+    @property
+    def name(self) -> str:
+        """Of the current generation's objects."""
+        return f"{self.slot}-{self.generation}"
+
+    @property
+    def state(self) -> str:
+        if self.verdict:
+            return self.verdict.state
+        return "stopping" if self.stop else self.phase
+
+    def is_expired(self, now: float) -> bool:
+        return self.verdict is not None and now - self.verdict.at > RETENTION
+
+    def plan(self, **node: Any) -> Plan:
+        """What a node of the current generation runs. `node` holds the fields that only the backend knows."""
+        spec = self.spec
+        common = Plan(job=self.slot, **spec.model_dump(include=Plan.__dataclass_fields__.keys() & Spec.model_fields))
+        return replace(
+            common,
+            generation=self.generation,
+            restart=len(self.restarts),
+            secret_names=sorted(spec.secrets),
+            procs_per_node=spec.processes,
+            launcher=spec.launcher_name,
+            log_dir=None if spec.log_url else spec.log_dir,
+            run_timeout=spec.run_timeout and max(spec.run_timeout - self.ran, 0.001),
+            deadline=self.deadline,
+            lost_after=self.lost_after,
+            **{"join_timeout": spec.start_timeout, **node},
+        )
