@@ -1,0 +1,1 @@
+"""The real parts that tests run against. `docs/testing.md` is the manual."""

@@ -1,0 +1,1 @@
+"""A real Airflow deployment, and handles on its DAGs, runs and tasks."""

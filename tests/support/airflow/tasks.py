@@ -1,0 +1,125 @@
+"""One task instance: what it shows, and what a user or a fault can do to it."""
+
+import signal
+from urllib.parse import quote
+
+import psutil
+from cryptography.fernet import Fernet
+
+from tests.support.airflow import logs
+from tests.support.daemons import Daemon
+from tests.support.waiting import wait_until
+
+FINAL_STATES = {"success", "failed", "skipped", "upstream_failed", "removed"}
+
+
+def wait_for_state(subject, read_state, states, timeout):
+    __tracebackhide__ = True
+    wanted = states or ("success",)
+
+    def reached():
+        state = read_state()
+        assert state in wanted or state not in FINAL_STATES, f"{subject} ended as {state}, not as one of {wanted}"
+        return state in wanted
+
+    wait_until(reached, lambda: f"{subject} to be one of {wanted}; it is {subject.state}", timeout)
+
+
+class Task:
+    def __init__(self, run, task_id, map_index):
+        self.airflow, self.run, self.task_id, self.map_index = run.airflow, run, task_id, map_index
+        self._path = f"{run.path}/taskInstances/{task_id}"
+        self._instance_path = self._path if map_index < 0 else f"{self._path}/{map_index}"
+
+    def __repr__(self):
+        return f"{self.run}/{self.task_id}" + (f"[{self.map_index}]" if self.map_index >= 0 else "")
+
+    def row(self):
+        """The `task_instance` row, or None."""
+        key = (self.task_id, self.map_index)
+        return next((row for row in self.run.rows("task_instance") if (row.task_id, row.map_index) == key), None)
+
+    @property
+    def state(self):
+        return getattr(self.row(), "state", None)
+
+    @property
+    def try_number(self):
+        return self.row().try_number
+
+    @property
+    def id(self):
+        return self.airflow.api("GET", self._instance_path)["id"]
+
+    def wait(self, *states, try_number=0, timeout=180):
+        """Wait for one of `states`, by default `success`, in try `try_number` or later.
+
+        Fail at once if the task ends in another.
+        """
+        __tracebackhide__ = True
+
+        def read_state():
+            row = self.row()
+            return row.state if row and row.try_number >= try_number else "not yet at that try"
+
+        wait_for_state(self, read_state, states, timeout)
+        return self
+
+    def log(self, try_number=None):
+        """The worker's and the triggers' lines, in order of time, of one try or of all."""
+        return logs.text(self._log_folder, try_number)
+
+    def log_records(self, try_number=None):
+        return logs.records(self._log_folder, try_number)
+
+    def wait_for_log(self, text, try_number=None, timeout=180):
+        __tracebackhide__ = True
+        wait_until(lambda: text in self.log(try_number), f"{text!r} in the log of {self}", timeout)
+        return self
+
+    def xcom(self, key="return_value"):
+        """The XCom's value, or None."""
+        path = f"/api/v2{self._path}/xcomEntries/{quote(key, safe='')}"
+        response = self.airflow.http.get(path, params={"map_index": self.map_index, "stringify": False})
+        return None if response.status_code == 404 else response.raise_for_status().json()["value"]
+
+    def xcoms(self):
+        entries = self.airflow.api("GET", f"{self._path}/xcomEntries", limit=100)["xcom_entries"]
+        return {entry["key"]: self.xcom(entry["key"]) for entry in entries if entry["map_index"] == self.map_index}
+
+    def rendered_fields(self):
+        return self.airflow.api("GET", self._instance_path)["rendered_fields"]
+
+    def trigger_row(self):
+        """The `trigger` row as a dict, with `kwargs` as decrypted JSON text; None unless the task is deferred."""
+        rows = self.airflow.sql('SELECT * FROM "trigger" WHERE id = :id', id=getattr(self.row(), "trigger_id", None))
+        if not rows:
+            return None
+        row = rows[0]._asdict()
+        if not row["kwargs"].startswith("{"):  # Not every version of Airflow encrypts them.
+            row["kwargs"] = Fernet(self.airflow.env["AIRFLOW__CORE__FERNET_KEY"]).decrypt(row["kwargs"]).decode()
+        return row
+
+    def mark(self, state):
+        self.airflow.api("PATCH", self._instance_path, {"new_state": state})
+
+    def clear(self):
+        task = self.task_id if self.map_index < 0 else [self.task_id, self.map_index]
+        body = {"dry_run": False, "only_failed": False, "dag_run_id": self.run.run_id, "task_ids": [task]}
+        self.airflow.api("POST", f"/dags/{self.run.dag_id}/clearTaskInstances", body)
+
+    def worker(self):
+        """The process that runs the task's code. Its parent is Airflow's supervisor."""
+        row = self.row()
+        assert row.state == "running", f"{self} is {row.state}, so it has no worker"
+        process = psutil.Process(row.pid)
+        assert process in Daemon("scheduler").processes(), f"the worker of {self} has gone"
+        return process
+
+    def kill_worker(self, signal_number=signal.SIGKILL):
+        self.worker().send_signal(signal_number)
+
+    @property
+    def _log_folder(self):
+        folder = self.airflow.home / f"logs/dag_id={self.run.dag_id}/run_id={self.run.run_id}/task_id={self.task_id}"
+        return folder if self.map_index < 0 else folder / f"map_index={self.map_index}"

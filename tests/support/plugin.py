@@ -1,0 +1,103 @@
+"""Pytest hooks: the run's workspace, markers, turns, reports on failure, and the ban on skips."""
+
+import os
+import shutil
+
+import pytest
+
+from tests.support import environment, janitor, reports, turns, workspace
+
+SLOW_FIXTURES = {"airflow", "cluster", "hosts", "train_python"}
+MAY_SKIP = ("gpu", "optin")
+JANITOR = pytest.StashKey()
+FAILED = pytest.StashKey()
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):  # The workers of pytest-xdist inherit the workspace.
+        workspace.create()
+        config.stash[JANITOR] = janitor.start()
+    environment.isolate()
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if terminalreporter.stats.keys() & {"failed", "error"} and any(workspace.folder("daemons").iterdir()):
+        config.stash[FAILED] = True
+        terminalreporter.write_line(f"The logs of this run are kept in {workspace.root()}")
+
+
+def pytest_unconfigure(config):
+    if JANITOR in config.stash:
+        config.stash[JANITOR].communicate()
+        if FAILED not in config.stash:
+            shutil.rmtree(workspace.root(), ignore_errors=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(getattr(item, "fixturenames", ())):
+            item.add_marker("slow")
+    items.sort(key=_is_exclusive)  # Last, where they keep no other test waiting.
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    with turns.take(_is_exclusive(item)):  # Outside the test's time limit.
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item):
+    try:
+        turns.repair()
+        if airflow := _fixture(item, "airflow"):
+            _end_runs(airflow, item)
+    finally:
+        yield
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    if not any(map(item.get_closest_marker, MAY_SKIP)):
+        _forbid_skip(report)
+    if report.failed and call.when == "call":
+        item.stash[FAILED] = True
+        try:
+            report.sections += reports.sections(*(_fixture(item, name) for name in ("airflow", "cluster", "namespace")))
+        except Exception as error:
+            report.sections.append(("no further logs", repr(error)))
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    _forbid_skip(report)
+    return report
+
+
+def _is_exclusive(item):
+    return item.get_closest_marker("exclusive") is not None
+
+
+def _fixture(item, name):
+    """The fixture's value if the test used it, by argument or by `getfixturevalue`."""
+    request = getattr(item, "_request", None)
+    definition = request and request._fixture_defs.get(name)
+    return definition.cached_result[0] if definition and definition.cached_result else None
+
+
+def _end_runs(airflow, item):
+    """A failed test must not leave its tasks to take the workers of later tests."""
+    runs, airflow.runs = airflow.runs, []
+    for run in runs:
+        if FAILED in item.stash and run.state in ("queued", "running"):
+            run.mark("failed")
+
+
+def _forbid_skip(report):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("ZERNEL_TEST_NO_SKIPS") == "1":
+        report.outcome = "failed"
+        report.longrepr = f"{report.longrepr[2]} (ZERNEL_TEST_NO_SKIPS forbids skipping)"
