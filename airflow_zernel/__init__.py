@@ -1,0 +1,36 @@
+"""Multi-node training from Apache Airflow: on Kubernetes, on SSH GPU hosts or on your own machine."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from airflow_zernel import targets, training
+    from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
+    from airflow_zernel.hooks.ssh import ZernelSSHHook
+    from airflow_zernel.operators.train import ZernelTrainOperator
+    from airflow_zernel.sensors.pod_phase import ZernelPodPhaseSensor
+
+__all__ = [
+    "ZernelKubernetesHook",
+    "ZernelPodPhaseSensor",
+    "ZernelSSHHook",
+    "ZernelTrainOperator",
+    "targets",
+    "training",
+]
+
+# Each is imported on first use, so that a training script loads no Airflow, and a DAG file no client library.
+_MODULES = {
+    "ZernelKubernetesHook": "hooks.kubernetes",
+    "ZernelPodPhaseSensor": "sensors.pod_phase",
+    "ZernelSSHHook": "hooks.ssh",
+    "ZernelTrainOperator": "operators.train",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

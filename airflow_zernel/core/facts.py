@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, cast
 
 from airflow_zernel.agent import protocol
-from airflow_zernel.agent.protocol import Status
+from airflow_zernel.agent.protocol import State, Status
 from airflow_zernel.core.spec import Cause
 
 Presence = Literal[
@@ -38,6 +38,10 @@ class Node:
     status: Status | None = None  # the newest that its agent gave
     fault: Fault | None = None  # ends the generation
 
+    @property
+    def state(self) -> State | None:
+        return self.status["state"] if self.status else None
+
 
 @dataclass(frozen=True)
 class Snapshot:
@@ -45,6 +49,33 @@ class Snapshot:
     waiting: str | None = None  # what for, in the scheduler's or the network's own words; logged when it changes
     fault: Fault | None = None  # of the job as a whole; ends the generation
     has_room: bool = False  # a job that is not placed yet could be placed now
+
+    @property
+    def statuses(self) -> list[Status]:
+        return [node.status for node in self.nodes if node.status]
+
+    @property
+    def step(self) -> int | None:
+        return max((status["step"] for status in self.statuses if "step" in status), default=None)
+
+    @property
+    def is_queued(self) -> bool:
+        return not self.nodes or any(node.presence == "queued" for node in self.nodes)
+
+    @property
+    def is_placed(self) -> bool:
+        return not self.is_queued and any(node.presence != "unreachable" for node in self.nodes)
+
+    def is_starting(self, for_seconds: float) -> bool:
+        """A status may be an old one, read again, so it counts only if it is late by its own clock."""
+        preparing = (s for s in self.statuses if s["state"] == "preparing" and s.get("age", 0) >= for_seconds)
+        return any(node.presence in ("queued", "starting") for node in self.nodes) or any(preparing)
+
+    def says(self, state: State) -> bool:
+        return any(node.state == state for node in self.nodes)
+
+    def longest(self, clock: Literal["age", "ran"]) -> float:
+        return max((status.get(clock, 0.0) for status in self.statuses), default=0.0)
 
 
 @dataclass(frozen=True)
@@ -55,6 +86,10 @@ class Lines:
     tag: str
     lines: list[str]  # empty when it only says how far the stream has got
     position: str | None = None  # reading from here again misses none of these lines
+
+    def without(self, count: int) -> Lines:
+        """What is left after the first `count`."""
+        return replace(self, first=None if self.first is None else self.first + count, lines=self.lines[count:])
 
 
 def parse_event(raw: bytes, stream: str, node: int, position: str | None) -> tuple[Lines, Status | None]:

@@ -85,6 +85,7 @@ class Record(Model):
     owner: Attempt
     spec: Spec
     target: dict[str, Any]
+    first_generation: int = 1  # tells what was staged for this job from what was for the slot's others
     code: str | None = None  # the bundle's digest
     staged: bool = False  # the bundle is on the target
     created_at: float
@@ -123,6 +124,11 @@ class Record(Model):
         if self.verdict:
             return self.verdict.state
         return "stopping" if self.stop else self.phase
+
+    @property
+    def longest_stop(self) -> float:
+        """Seconds after which a stop that can be confirmed at all has been."""
+        return self.lost_after + 2 * self.spec.stop_grace + 60
 
     def is_expired(self, now: float) -> bool:
         return self.verdict is not None and now - self.verdict.at > RETENTION

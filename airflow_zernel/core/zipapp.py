@@ -23,7 +23,7 @@ def agent_zipapp() -> Zipapp:
     sources = [PACKAGE / "training.py", *sorted((PACKAGE / "agent").rglob("*.py"))]
     members = {
         "__main__.py": b"from airflow_zernel.agent.main import main\nmain()\n",
-        "sitecustomize.py": b"from airflow_zernel.agent.stacks import on_interpreter_start\non_interpreter_start()\n",
+        "sitecustomize.py": b"from airflow_zernel.agent.startup import on_interpreter_start\non_interpreter_start()\n",
         "airflow_zernel/__init__.py": b"",
         **{path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in sources},
     }

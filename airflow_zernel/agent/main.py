@@ -1,0 +1,23 @@
+"""The zipapp's commands. Each imports only what it needs, since one shim runs beside every rank."""
+
+from __future__ import annotations
+
+import sys
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    if arguments[:1] == ["run"]:
+        from airflow_zernel.agent.run import run
+
+        run(arguments[1])
+    elif arguments[:1] == ["serve"]:
+        from airflow_zernel.agent.serve import main as serve
+
+        serve(arguments[1:])
+    elif arguments[-1:] == ["rank"]:
+        from airflow_zernel.agent.shim import stand_in
+
+        stand_in(arguments[:-1])  # a launcher may put flags of its own first
+    else:
+        sys.exit("usage: run PLAN_FILE | serve ... | rank")

@@ -1,0 +1,110 @@
+"""Own a whole tree of processes, including those that leave for sessions of their own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+def _prctl(option: int, value: int) -> None:
+    # A minimal Python may lack ctypes. In a pod the agent is process 1, and adopts orphans all the same.
+    with contextlib.suppress(ImportError):
+        if sys.platform == "linux":
+            import ctypes
+
+            ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def adopt_orphans() -> None:
+    _prctl(PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def exit_code(wait_status: int) -> int:
+    return -os.WTERMSIG(wait_status) if os.WIFSIGNALED(wait_status) else os.WEXITSTATUS(wait_status)
+
+
+def describe(code: int) -> str:
+    return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
+
+
+def send(pid: int, number: int) -> bool:
+    try:
+        os.kill(pid, number)
+    except (ProcessLookupError, PermissionError):
+        return False
+    return True
+
+
+def _children_by_parent() -> dict[int, list[int]]:
+    """Live processes only."""
+    children = defaultdict(list)
+    if sys.platform == "linux":
+        for name in filter(str.isdigit, os.listdir("/proc")):
+            with contextlib.suppress(OSError, IndexError):
+                fields = Path("/proc", name, "stat").read_bytes().rpartition(b")")[2].split()
+                # A process shows as a zombie while its other threads are still ending, and holding their GPU.
+                if fields[0] != b"Z" or int(fields[17]) > 1:
+                    children[int(fields[1])].append(int(name))
+    else:
+        with subprocess.Popen(["ps", "-Ao", "pid=,ppid=,stat="], stdout=subprocess.PIPE) as ps:
+            for pid, parent, state in map(bytes.split, ps.communicate()[0].splitlines()):
+                if int(pid) != ps.pid and not state.startswith(b"Z"):
+                    children[int(parent)].append(int(pid))
+    return children
+
+
+def children() -> list[int]:
+    return _children_by_parent()[os.getpid()]
+
+
+def descendants() -> list[int]:
+    tree, found = _children_by_parent(), [os.getpid()]
+    for pid in found:
+        found.extend(tree[pid])
+    return found[1:]
+
+
+def kill_descendants() -> None:
+    """Return only when they are gone, however long one is stuck in a driver: until then it holds its GPU."""
+    while [pid for pid in descendants() if send(pid, signal.SIGKILL)]:
+        time.sleep(0.01)
+
+
+class Children:
+    """Starts processes, and reaps them along with every orphan that falls to us."""
+
+    def __init__(self) -> None:
+        adopt_orphans()
+        self._started: dict[int, subprocess.Popen[bytes]] = {}
+
+    def start(self, command: list[str], **options: Any) -> tuple[subprocess.Popen[bytes], int]:
+        """Return the process, and a pipe that has all of its output."""
+        output, sink = os.pipe()
+        try:
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, stdout=sink, stderr=sink, start_new_session=True, **options
+            )
+        finally:
+            os.close(sink)
+        self._started[process.pid] = process
+        return process, output
+
+    def reap(self) -> None:
+        """Set `returncode` on those that have ended."""
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] in self._started:
+                    self._started.pop(ended[0]).returncode = exit_code(ended[1])

@@ -1,0 +1,128 @@
+"""The agent's end of a private socket, to which each shim, and `training` inside each script, connects."""
+
+from __future__ import annotations
+
+import functools
+import os
+import shutil
+import signal
+import socket
+import tempfile
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from airflow_zernel.agent.channel import Channel
+from airflow_zernel.agent.output import Output
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from airflow_zernel.agent.ending import Alarm
+    from airflow_zernel.agent.journal import Journal
+    from airflow_zernel.agent.progress import Progress
+    from airflow_zernel.agent.protocol import Exit
+
+LONGEST_SOCKET_PATH = 100
+
+
+@dataclass
+class Rank:
+    number: int | None  # None for a command that starts several ranks itself
+    shim: Channel
+    output: Output
+    code: int | None = None
+    told: bool = False
+    clear: bool = False  # whatever it started has ended too
+
+
+class Ranks:
+    def __init__(self, node: int, folder: str, journal: Journal, progress: Progress, alarm: Alarm) -> None:
+        self.all: list[Rank] = []
+        self._ended: list[Rank] = []
+        self._node, self._journal, self._progress, self._alarm = node, journal, progress, alarm
+        self._folder = folder
+        self._socket_folder: str | None = None
+        self._threads: list[threading.Thread] = []
+        self._admission = threading.Lock()
+
+    def listen(self, order: Callable[[int | None], dict[str, Any]], held_fds: list[int]) -> str:
+        """Return the socket's path. `order` says what a rank of a given number runs."""
+        fits = len(os.fsencode(self._folder)) < LONGEST_SOCKET_PATH - 25
+        self._socket_folder = tempfile.mkdtemp(prefix="zernel-", dir=self._folder if fits else "/tmp")
+        path = os.path.join(self._socket_folder, "socket")
+        server = socket.socket(socket.AF_UNIX)
+        server.bind(path)
+        server.listen(128)
+        threading.Thread(target=self._accept, args=(server, order, held_fds), daemon=True).start()
+        return path
+
+    def succeeded(self, expected: int) -> bool:
+        return sum(rank.code == 0 and not rank.told for rank in self._ended) >= expected
+
+    def are_clear(self) -> bool:
+        return all(rank.clear for rank in self.all)
+
+    def signal(self, number: int) -> None:
+        with self._admission:
+            for rank in self.all:
+                rank.shim.send({"signal": number})
+
+    def exits(self) -> list[Exit]:
+        failed = [(rank, rank.code) for rank in list(self._ended) if rank.code]
+        return [{"rank": r.number, "code": code, "told": r.told, "tail": r.output.tail()} for r, code in failed]
+
+    def drain(self) -> None:
+        """Wait for their last words, once they are dead."""
+        for rank in self.all:
+            rank.output.drain()
+        for thread in list(self._threads):
+            thread.join(timeout=5)
+        if self._socket_folder:
+            shutil.rmtree(self._socket_folder, ignore_errors=True)
+
+    def _accept(self, server: socket.socket, *how: Any) -> None:
+        while True:
+            thread = threading.Thread(target=self._serve, args=(Channel(server.accept()[0]), *how), daemon=True)
+            thread.start()
+            self._threads = [*(other for other in self._threads if other.is_alive()), thread]
+
+    def _serve(self, channel: Channel, order: Callable[[int | None], dict[str, Any]], held_fds: list[int]) -> None:
+        with channel.socket:
+            while message := channel.receive():
+                if message["type"] != "hello":
+                    self._progress.told(message)
+                    continue
+                number = None if message["rank"] is None else int(message["rank"])
+                tag = f"node {self._node}" if number is None else f"rank {number}"
+                saw = functools.partial(self._progress.saw, number)
+                rank = Rank(number, channel, Output(channel.fds.pop(), tag, self._journal, saw))
+                with self._admission:
+                    if self._alarm.ending:
+                        return
+                    channel.send(order(number), held_fds)
+                    self.all.append(rank)
+                self._follow(rank, tag)
+
+    def _follow(self, rank: Rank, tag: str) -> None:
+        while message := rank.shim.receive():
+            if message["type"] == "exit":
+                self._end(rank, tag, message["code"], message["told"])
+            elif message["type"] == "clear":
+                rank.clear = True
+            elif message["type"] == "signalled":
+                self._alarm.ring("signalled", f"Something on the node told {tag} to stop.")
+            elif message["type"] == "unstartable":
+                rank.clear = True
+                self._alarm.ring("bad_spec", f"command: cannot run {message['error']}")
+            self._alarm.wake()
+        if rank.code is None and not rank.clear:  # the shim was killed, and the script dies with it
+            self._end(rank, tag, -signal.SIGKILL, told=self._alarm.ending is not None)
+        rank.clear = True
+
+    def _end(self, rank: Rank, tag: str, code: int, told: bool) -> None:
+        rank.code, rank.told = code, told
+        self._ended.append(rank)
+        if code:
+            rank.output.drain(patience=0.1)  # so that its last words come before ours
+            self._alarm.ring_for_exit("rank_failed", tag.capitalize(), code, [])

@@ -1,0 +1,27 @@
+"""The `run` command: read the plan and the secrets, and supervise one node to its end."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from airflow_zernel.agent.journal import Journal
+from airflow_zernel.agent.plan import Plan
+from airflow_zernel.agent.redaction import Redactor
+from airflow_zernel.agent.supervisor import Supervisor
+
+
+def run(plan_file: str) -> NoReturn:
+    plan = Plan(**json.loads(Path(plan_file).read_bytes()))
+    secrets = json.loads(Path(plan.secrets_file).read_bytes() if plan.secrets_file else sys.stdin.buffer.read())
+    node = plan.node if isinstance(plan.node, int) else int(os.environ[plan.node])
+    environment = {**os.environ, **secrets["env"]}
+    redactor = Redactor([environment.get(name, "") for name in plan.secret_names])
+
+    journal = Journal(plan, node, redactor)
+    state = Supervisor(plan, node, secrets["token"], environment, journal).run()
+    # Threads may still be blocked on a silent peer, and nothing is left to flush.
+    os._exit(0 if state == "succeeded" else 1)

@@ -1,0 +1,98 @@
+"""The `rank` command, which a launcher starts in place of the script.
+
+It runs the script as its child, untouched, and tells the agent how it ended. Then it holds still until the agent
+kills it: a launcher that saw a rank end would kill the others on its own schedule, whatever `stop_grace` says.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from typing import Any, NoReturn
+
+from airflow_zernel.agent import processes
+from airflow_zernel.agent.channel import Channel
+
+LINGER = 1.0  # seconds for a finished script's helpers to end by themselves
+
+
+def stand_in(launcher_flags: list[str]) -> NoReturn:
+    processes.adopt_orphans()
+    agent = Channel(socket.socket(socket.AF_UNIX))
+    agent.socket.connect(os.environ["ZERNEL_SOCKET"])
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: agent.send({"type": "signalled"}))
+
+    output, sink = os.pipe()
+    agent.send({"type": "hello", "rank": os.environ.get("RANK")}, [output])
+    os.close(output)
+    order = agent.receive()
+    if order:
+        _Rank(agent, sink).run(order, launcher_flags)
+    threading.Event().wait(None if order else 0)
+    os._exit(1)
+
+
+class _Rank:
+    def __init__(self, agent: Channel, sink: int) -> None:
+        self._agent, self._sink = agent, sink
+        self._pid: int | None = None  # while the script runs
+        self._told = False
+
+    def run(self, order: dict[str, Any], launcher_flags: list[str]) -> None:
+        try:
+            script = subprocess.Popen(
+                [*order["program"], *launcher_flags, *order["args"]],
+                env={**os.environ, **order["env"]},
+                stdin=subprocess.DEVNULL,
+                stdout=self._sink,
+                stderr=self._sink,
+                pass_fds=self._agent.fds,
+                start_new_session=True,
+                preexec_fn=processes.die_with_parent,
+            )
+        except OSError as error:
+            self._agent.send({"type": "unstartable", "error": f"{order['program'][0]}: {error.strerror}"})
+            self._obey(None)
+
+        self._pid = script.pid
+        threading.Thread(target=self._obey, args=(script.pid,), daemon=True).start()
+        while (ended := os.wait())[0] != script.pid:
+            pass
+        self._pid, script.returncode = None, processes.exit_code(ended[1])
+        self._agent.send({"type": "exit", "code": script.returncode, "told": self._told})
+        self._end_leftovers(script.pid)
+        self._agent.send({"type": "clear"})
+
+    def _obey(self, group: int | None) -> NoReturn:
+        """Pass on the agent's signals. If the agent dies, nobody watches the rank any more, so it dies too."""
+        while message := self._agent.receive():
+            if self._pid:
+                self._told |= message["signal"] == signal.SIGTERM
+                processes.send(self._pid, message["signal"])
+        processes.kill_descendants()
+        if group:
+            processes.send(-group, signal.SIGKILL)
+        os._exit(1)
+
+    def _end_leftovers(self, group: int) -> None:
+        """Ask each orphan to stop as it falls to us. That is how a stop gets through a shell that passes none on."""
+        asked: set[int] = set()
+        patience = time.monotonic() + (0 if self._told else LINGER)
+        with contextlib.suppress(ChildProcessError):
+            while True:
+                if os.waitpid(-1, os.WNOHANG)[0]:
+                    continue
+                orphans = set(processes.children()) - asked if time.monotonic() >= patience else set()
+                if orphans and not asked and not self._told:
+                    os.write(self._sink, b"\nThe script has ended. Stopping the processes that it left running.\n")
+                for pid in orphans:
+                    processes.send(pid, signal.SIGTERM)
+                asked |= orphans
+                time.sleep(0.2 if asked else 0.02)
+        processes.send(-group, signal.SIGTERM)  # where orphans cannot be adopted, this is all that finds them

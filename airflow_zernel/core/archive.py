@@ -1,0 +1,110 @@
+"""Keep whole logs in an object store. Objects cannot grow, so output goes up in parts that are joined at the end."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from airflow_zernel.core.backend import Say
+from airflow_zernel.core.facts import Lines
+from airflow_zernel.core.record import Mark, Record
+
+PART_BYTES = 8 * 1024 * 1024
+PART_SECONDS = 300.0
+
+# Turns a URL into something with `pathlib.Path`'s methods. It, and they, may block.
+Storage = Callable[[str], Any]
+
+
+@dataclass
+class _Part:
+    """A run of lines without a gap. Its name says where it belongs, so parts that overlap do no harm."""
+
+    name: str
+    position: str | None
+    end: int
+    text: bytearray = field(default_factory=bytearray)
+
+
+class Archive:
+    def __init__(self, record: Record, storage: Storage, say: Say) -> None:
+        self._url = f"{(record.spec.log_url or '').rstrip('/')}/{record.slot}"
+        self._generation, self._storage, self._say = record.generation, storage, say
+        self._unsaved: dict[str, list[_Part]] = {}
+        self._size, self._saved_at = 0, time.monotonic()
+        self._is_whole = True
+
+    async def add(self, batch: Lines) -> None:
+        if batch.first is None:
+            return
+        parts = self._unsaved.setdefault(batch.stream, [])
+        if not parts or batch.first > parts[-1].end:
+            stream = "".join(filter(str.isalnum, batch.stream))
+            parts.append(_Part(f"{batch.node}.{stream}.{batch.first:015}", batch.position, batch.first))
+        new = batch.lines[parts[-1].end - batch.first :]
+        text = "".join(f"[{batch.tag}] {line}\n" for line in new).encode(errors="replace")
+        parts[-1].text += text
+        parts[-1].end += len(new)
+        self._size += len(text)
+        if self._size >= PART_BYTES or time.monotonic() - self._saved_at >= PART_SECONDS:
+            await self._save()
+
+    def hold_back(self, cursor: dict[str, Mark]) -> dict[str, Mark]:
+        """A cursor from which a later watcher also reads again what is not uploaded yet."""
+        held = dict(cursor)
+        for stream, (oldest, *_) in self._unsaved.items():
+            if stream in cursor and int(oldest.name.rpartition(".")[2]) < cursor[stream].lines:
+                held[stream] = cursor[stream].but(position=oldest.position)
+        return held
+
+    async def close(self) -> bool:
+        """Join the parts into one file for each node. Return whether all that was streamed is stored."""
+        await self._save()
+        await self._store(self._join)
+        return self._is_whole
+
+    async def _save(self) -> None:
+        await self._store(self._upload, [part for parts in self._unsaved.values() for part in parts])
+        self._unsaved, self._size, self._saved_at = {}, 0, time.monotonic()
+
+    async def _store(self, action: Callable[..., None], *arguments: Any) -> None:
+        try:
+            await asyncio.to_thread(action, *arguments)
+        except Exception as error:  # each store's library has its own, and none is worth a training run
+            if self._is_whole:
+                self._say(f"WARNING: log_dir: cannot write to {self._url}, so the job is not cleaned up: {error!r}")
+            self._is_whole = False
+
+    def _upload(self, parts: list[_Part]) -> None:
+        folder = self._storage(f"{self._url}/{self._generation}-parts")
+        folder.mkdir(parents=True, exist_ok=True)
+        for part in parts:
+            (folder / f"{part.name}.{part.end}").write_bytes(bytes(part.text))
+
+    def _join(self) -> None:
+        folder = self._storage(f"{self._url}/{self._generation}-parts")
+        parts = sorted(folder.iterdir(), key=lambda part: part.name) if folder.exists() else []
+        for node, own in itertools.groupby(parts, key=lambda part: part.name.partition(".")[0]):
+            whole = self._storage(f"{self._url}/{self._generation}-node-{node}.log")
+            written: dict[str, int] = {}
+            with whole.open("wb") as sink:
+                for part in own:
+                    _, stream, first, end = part.name.split(".")
+                    ahead = written.get(stream, 0) - int(first)
+                    if ahead < 0:
+                        sink.write(f"[node {node}] ... {-ahead} lines did not reach Airflow.\n".encode())
+                    sink.write(part.read_bytes().split(b"\n", max(ahead, 0))[-1])
+                    written[stream] = max(written.get(stream, 0), int(end))
+
+    async def discard_parts(self) -> None:
+        """Only once the generation's end is recorded: until then, another watcher may have to join them again."""
+        await self._store(lambda: _remove_tree(self._storage(f"{self._url}/{self._generation}-parts")))
+
+
+def _remove_tree(folder: Any) -> None:
+    if folder.exists():
+        folder.fs.rm(folder.path, recursive=True)

@@ -1,0 +1,138 @@
+"""The rule that says what becomes of a job, given its record and what its backend sees."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from airflow_zernel.core import accounts
+from airflow_zernel.core.diagnosis import diagnose, is_troubled
+from airflow_zernel.core.facts import Snapshot
+from airflow_zernel.core.record import Diagnosis, Record, Restart, Stop
+
+# How long agents get to pass a failure on over their link, before the backend is asked to stop them.
+RELAY_PATIENCE = 10.0
+# Covers a link's last heartbeat, and the killing that follows `stop_grace`.
+FENCE_MARGIN = 10.0
+HEALED = ("hardware", "driver", "network", "port_in_use", "node_lost")
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Literal["wait", "place", "restart", "finish"]  # all but `wait` are for a worker to carry on from
+    record: Record  # to store first
+    stop: bool = False  # have the backend stop the generation. Never set before the reason is stored.
+
+
+def decide(record: Record, snapshot: Snapshot, now: float) -> Decision:
+    if record.verdict:
+        return Decision("finish", record)
+    if record.hosts is None:
+        return _decide_unplaced(record, snapshot, now)
+    record = accounts.advance(record, snapshot, now)
+    if snapshot.says("succeeded"):  # any one node says so only for all of them
+        busy = any(node.presence == "up" for node in snapshot.nodes)
+        return Decision("wait", record) if busy else Decision("finish", accounts.close(record, snapshot, now, None))
+    if record.stop:
+        return _decide_stopping(record, record.stop, snapshot, now)
+    if is_troubled(snapshot):
+        return Decision("wait", record.but(stop=Stop(diagnosis=diagnose(record, snapshot), at=now)))
+    if overdue := _overdue(record, snapshot, now):
+        return Decision("wait", order_stop(record, overdue, now))
+    return Decision("wait", record)
+
+
+def order_stop(record: Record, reason: Diagnosis, now: float) -> Record:
+    """The job is to end for good. If it is stopping already, its first reason stands."""
+    if record.verdict:
+        return record
+    return record.but(stop=(record.stop or Stop(diagnosis=reason, at=now)).but(ordered=True))
+
+
+def _decide_unplaced(record: Record, snapshot: Snapshot, now: float) -> Decision:
+    reason = record.stop.diagnosis if record.stop else _overdue(record, snapshot, now)
+    if reason:
+        return Decision("finish", accounts.close(record, snapshot, now, reason))
+    return Decision("place" if snapshot.has_room else "wait", record)
+
+
+def _decide_stopping(record: Record, stop: Stop, snapshot: Snapshot, now: float) -> Decision:
+    if stop.dropped_at is None and any(node.presence == "ended" for node in snapshot.nodes):
+        stop = stop.but(dropped_at=now)
+        record = record.but(stop=stop)
+    push = _needs_a_push(record, stop, snapshot, now)
+    if not _is_confirmed(record, stop, snapshot, now):
+        return Decision("wait", record, push)
+
+    diagnosis = stop.diagnosis if stop.ordered else diagnose(record, snapshot)
+    if diagnosis.cause == "unknown":  # the evidence may have gone with the pods
+        diagnosis = stop.diagnosis
+    if not stop.ordered and _is_healed(record, diagnosis, snapshot):
+        counted = diagnosis.cause != "preempted"
+        restart = Restart(at=now, cause=diagnosis.cause, host=diagnosis.host, step=snapshot.step, counted=counted)
+        return Decision("restart", accounts.next_generation(record, snapshot, restart), push)
+    return Decision("finish", accounts.close(record, snapshot, now, diagnosis), push)
+
+
+def _needs_a_push(record: Record, stop: Stop, snapshot: Snapshot, now: float) -> bool:
+    """Agents that are ending by themselves are left to it, so that their pods stay for whoever wants to look."""
+    if stop.ordered or snapshot.fault or stop.diagnosis.cause in ("preempted", "cancelled"):
+        return True  # a controller might bring these back
+    waited = now - stop.at
+    left = [node for node in snapshot.nodes if node.presence != "ended"]
+    if any(node.presence != "up" for node in left):
+        return True
+    unaware = any(node.state in (None, "preparing", "running") for node in left)
+    return bool(left) and waited > RELAY_PATIENCE + (0 if unaware else record.spec.stop_grace)
+
+
+def _is_confirmed(record: Record, stop: Stop, snapshot: Snapshot, now: float) -> bool:
+    """Whether no rank can still be running.
+
+    A node that cannot be asked stops by itself `lost_after` after it last heard from its peers, and takes up to
+    `stop_grace` to do so. With no peer known to have ended, it is waited for, unless its pod is gone for good.
+    """
+    left = {node.presence for node in snapshot.nodes} - {"ended"}
+    if not left:
+        return True
+    if not left <= {"unreachable", "vanished"}:
+        return False
+    since = stop.dropped_at or (stop.at if left == {"vanished"} else None)
+    return since is not None and now - since >= record.lost_after + record.spec.stop_grace + FENCE_MARGIN
+
+
+def _is_healed(record: Record, diagnosis: Diagnosis, snapshot: Snapshot) -> bool:
+    spec = record.spec
+    unconfirmed = all(node.presence == "vanished" for node in snapshot.nodes)
+    if not spec.wait_for_completion or diagnosis.cause in spec.no_retry_on or unconfirmed:
+        return False
+    spent = sum(restart.counted for restart in record.restarts)
+    return diagnosis.cause == "preempted" or (diagnosis.cause in HEALED and spent < spec.restart_limit)
+
+
+def _overdue(record: Record, snapshot: Snapshot, now: float) -> Diagnosis | None:
+    """The limits that agents cannot keep, since they may not be running yet."""
+    spec, waited = record.spec, now - record.phase_since
+    why = f" {snapshot.waiting}" if snapshot.waiting else ""
+    if record.deadline and now >= record.deadline:
+        return EXECUTION_TIMEOUT
+    if record.phase == "queued" and waited >= spec.queue_timeout and snapshot.is_queued and not snapshot.has_room:
+        return Diagnosis(
+            cause="unschedulable",
+            message=f"The job found no room within queue_timeout ({spec.queue_timeout:g} s).{why}",
+            advice="Ask for less, free some capacity, or raise queue_timeout.",
+        )
+    if record.phase == "starting" and waited >= spec.start_timeout and snapshot.is_starting(spec.start_timeout):
+        return Diagnosis(
+            cause="timeout",
+            message=f"The ranks had not started within start_timeout ({spec.start_timeout:g} s).{why}",
+            advice="See above for what the nodes were doing, and raise start_timeout if they only need longer.",
+        )
+    return None
+
+
+EXECUTION_TIMEOUT = Diagnosis(
+    cause="timeout",
+    message="The task's execution_timeout has passed.",
+    advice="Raise execution_timeout. It counts time in a queue too, which run_timeout does not.",
+)

@@ -1,0 +1,93 @@
+"""A handle on one slot's record, which rides out outages and lost races."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from airflow_zernel.core.backend import Backend, Say
+from airflow_zernel.core.decide import order_stop
+from airflow_zernel.core.errors import Conflict, Superseded, Unreachable
+from airflow_zernel.core.identity import Attempt
+from airflow_zernel.core.record import Diagnosis, Record
+
+T = TypeVar("T")
+LONGEST_PAUSE = 5.0
+
+
+async def patiently(call: Callable[[], Awaitable[T]], say: Say, patience: float | None = None) -> T:
+    """Ask until the target answers, or for `patience` seconds, and say once what is being waited for."""
+    began, pause, said = time.monotonic(), 0.25, False
+    while True:
+        try:
+            return await call()
+        except Unreachable as error:
+            if patience is not None and time.monotonic() - began >= patience:
+                raise
+            if not said:
+                say(f"Waiting: {error}")
+        await asyncio.sleep(pause)
+        pause, said = min(pause * 2, LONGEST_PAUSE), True
+
+
+class Job:
+    """It acts only while the record belongs to the attempt, and is of the job, that it was opened for."""
+
+    def __init__(self, backend: Backend, record: Record, say: Say) -> None:
+        self.backend, self.record, self.say = backend, record, say
+
+    @classmethod
+    async def open(cls, backend: Backend, slot: str, owner: Attempt, say: Say) -> Job:
+        record = await patiently(lambda: backend.read(slot), say)
+        if record is None or record.owner != owner:
+            raise _superseded(slot, record)
+        return cls(backend, record, say)
+
+    async def ask(self, call: Callable[[], Awaitable[T]]) -> T:
+        return await patiently(call, self.say)
+
+    async def reload(self) -> None:
+        record, mine = await self.backend.read(self.record.slot), self.record
+        if record is None or (record.owner, record.first_generation) != (mine.owner, mine.first_generation):
+            raise _superseded(mine.slot, record)
+        self.record = record
+
+    async def store(self, record: Record) -> bool:
+        """Write once. If someone else wrote first, take up their record and return False."""
+        try:
+            self.record = await self.backend.write(record)
+        except Conflict:
+            await self.reload()
+            return False
+        return True
+
+    async def update(self, change: Callable[[Record], Record]) -> None:
+        while (changed := change(self.record)) != self.record and not await self.ask(lambda: self.store(changed)):
+            pass
+
+    async def order_stop(self, reason: Diagnosis) -> None:
+        """Record the reason, then tell the target. From there on the stop finishes without us."""
+        await self.update(lambda record: order_stop(record, reason, time.time()))
+        if self.record.hosts is not None and not self.record.verdict:
+            with contextlib.suppress(Unreachable):  # whoever follows the job to its end asks again
+                await self.backend.stop(self.record)
+
+    async def clean_up(self) -> None:
+        """Remove what a finished job left, as far as `cleanup` allows. The record stays, with its verdict."""
+        record, cleanup = self.record, self.record.spec.cleanup
+        if cleanup == "always" or (cleanup == "on_success" and record.state == "succeeded"):
+            await self.remove()
+
+    async def remove(self) -> None:
+        if self.record.verdict and not self.record.removed:
+            await self.ask(lambda: self.backend.remove(self.record))
+            await self.update(lambda record: record.but(removed=True))
+
+
+def _superseded(slot: str, record: Record | None) -> Superseded:
+    if record is None:
+        return Superseded(f"The record of job {slot} is gone: someone deleted it.")
+    return Superseded(f"Job {slot} now belongs to another attempt (try {record.owner.try_number}).")

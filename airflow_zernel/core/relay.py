@@ -1,0 +1,124 @@
+"""Carry a job's output to the task's log: each line at most once, at a pace that other jobs can live with."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+from airflow_zernel.core.backend import Say
+from airflow_zernel.core.facts import Lines
+from airflow_zernel.core.record import Mark, Record
+
+# All triggers of a triggerer log through one pipe, which blocks their event loop at about twice these rates.
+CHARACTERS_PER_SECOND = 400_000
+ENTRIES_PER_SECOND = 1000
+ENTRY_CHARACTERS = 4096
+# Past this much unlogged output, the noisiest node's oldest lines are left out, so the newest always get through.
+BACKLOG_CHARACTERS = 2_000_000
+
+
+class _Pace:
+    """Hands out turns at the process's log, first come, first served."""
+
+    free_at = 0.0
+
+    @classmethod
+    async def wait_turn(cls, characters: int) -> None:
+        now = time.monotonic()
+        turn = max(cls.free_at, now)
+        cls.free_at = turn + 1 / ENTRIES_PER_SECOND + characters / CHARACTERS_PER_SECOND
+        await asyncio.sleep(turn - now)
+
+
+@dataclass
+class _Stream:
+    logged: Mark
+    received: int
+    backlog: deque[Lines] = field(default_factory=deque)
+    size: int = 0
+    unnumbered_left_out: int = 0
+
+
+class Relay:
+    def __init__(self, record: Record, say: Say) -> None:
+        self._spec, self._say = record.spec, say
+        self._streams = {name: _Stream(mark, mark.lines) for name, mark in record.cursor.items()}
+        self._size = 0
+        self._busy, self._idle = asyncio.Event(), asyncio.Event()
+        self._idle.set()
+
+    @property
+    def cursor(self) -> dict[str, Mark]:
+        """Every line before it has been logged, or counted in the log."""
+        return {name: stream.logged for name, stream in self._streams.items()}
+
+    def add(self, batch: Lines) -> None:
+        if batch.stream not in self._streams:
+            self._streams[batch.stream] = _Stream(Mark(), 0)
+        stream = self._streams[batch.stream]
+        if batch.first is not None:
+            end = batch.first + len(batch.lines)
+            if end <= stream.received:
+                return
+            batch, stream.received = batch.without(max(stream.received - batch.first, 0)), end
+        stream.backlog.append(batch)
+        self._resize(stream, _size(batch))
+        while self._size > BACKLOG_CHARACTERS:
+            noisiest = max(self._streams.values(), key=lambda stream: stream.size)
+            if len(noisiest.backlog) == 1:
+                break
+            dropped = noisiest.backlog.popleft()
+            noisiest.unnumbered_left_out += len(dropped.lines) if dropped.first is None else 0
+            self._resize(noisiest, -_size(dropped))
+        self._idle.clear()
+        self._busy.set()
+
+    async def flush(self) -> None:
+        await self._idle.wait()
+
+    async def run(self) -> None:
+        while True:
+            await self._busy.wait()
+            while waiting := [stream for stream in self._streams.values() if stream.backlog]:
+                for stream in waiting:
+                    await _Pace.wait_turn(self._log_entry(stream))
+            self._busy.clear()
+            self._idle.set()
+
+    def _log_entry(self, stream: _Stream) -> int:
+        """Log some of a stream's backlog as one entry, and return its length."""
+        entry: list[str] = []
+        length = 0
+        while stream.backlog and length < ENTRY_CHARACTERS:
+            batch = stream.backlog.popleft()
+            shown = self._spec.log_nodes is None or batch.node in self._spec.log_nodes
+            first = stream.logged.lines if batch.first is None else batch.first
+            missing, stream.unnumbered_left_out = first - stream.logged.lines + stream.unnumbered_left_out, 0
+            if missing and shown:
+                entry.append(f"[node {batch.node}] ... {missing} lines left out of the live log. {self._hint()}")
+            taken = 0 if shown else len(batch.lines)
+            while taken < len(batch.lines) and length < ENTRY_CHARACTERS:
+                entry.append(f"[{batch.tag}] {batch.lines[taken]}")
+                length, taken = length + len(entry[-1]), taken + 1
+            self._resize(stream, -_size(batch))
+            if taken < len(batch.lines):
+                stream.backlog.appendleft(batch.without(taken))
+                self._resize(stream, _size(stream.backlog[0]))
+            stream.logged = Mark(lines=first + (0 if batch.first is None else taken), position=batch.position)
+        if entry:
+            self._say("\n".join(entry))
+        return length
+
+    def _resize(self, stream: _Stream, change: int) -> None:
+        stream.size += change
+        self._size += change
+
+    def _hint(self) -> str:
+        return f"The whole log is in {self._spec.log_dir}." if self._spec.log_dir else "Set log_dir to keep them all."
+
+
+def _size(batch: Lines) -> int:
+    """As it will be logged, tags and all."""
+    return sum(map(len, batch.lines)) + (len(batch.tag) + 4) * (len(batch.lines) or 1)

@@ -1,0 +1,1 @@
+"""Credentials, read from the stock connection types."""

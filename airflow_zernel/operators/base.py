@@ -1,0 +1,72 @@
+"""What every operator that owns a job has in common: Airflow's entry points, which all lead to one `Shift`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseOperator
+
+from airflow_zernel.compat import AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_zernel.core.backend import Say
+    from airflow_zernel.core.spec import Spec
+    from airflow_zernel.runtime.shift import Shift
+
+
+class JobOperator(BaseOperator):
+    target: Any
+    deferrable: bool | None
+    no_retry_on: Collection[str]
+    _shift: Shift | None = None
+
+    def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
+        """Return the spec, and the files to ship by their names in the bundle."""
+        raise NotImplementedError
+
+    def execute(self, context: Context) -> dict[str, Any]:
+        return self._on_shift(context, lambda shift: shift.begin())
+
+    def execute_complete(self, context: Context, event: dict[str, Any], slot: str, target: Any) -> dict[str, Any]:
+        trouble = TaskDeferralError(event["error"]) if "error" in event else None
+        return self._on_shift(context, lambda shift: shift.resume(slot, target, trouble))
+
+    def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
+        """When a trigger crashes or times out, Airflow calls no kill hook: this is the only chance to mind the job."""
+        if next_method != "__fail__":
+            return super().resume_execution(next_method, next_kwargs, context)
+        trouble: BaseException | None = None
+        try:
+            super().resume_execution(next_method, next_kwargs, context)
+        except TaskDeferralTimeout:
+            trouble = AirflowTaskTimeout()
+        except TaskDeferralError as error:
+            trouble = error
+        return self._on_shift(context, lambda shift: shift.resume(None, None, trouble))
+
+    def on_kill(self) -> None:
+        if self._shift:
+            self._shift.interrupt()
+
+    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
+        """Leave text with no template in it as typed: Jinja would drop its last newline, and trip over `${#x}`."""
+        if not isinstance(content, str):
+            return super().render_template(content, context, *args, **kwargs)
+        if "{{" not in content and "{%" not in content:
+            return content
+        rendered = super().render_template(content, context, *args, **kwargs)
+        keeps_newline = self.has_dag() and (self.dag.jinja_environment_kwargs or {}).get("keep_trailing_newline")
+        return f"{rendered}\n" if content.endswith("\n") and not keeps_newline else rendered
+
+    def _on_shift(self, context: Context, work: Callable[[Shift], dict[str, Any]]) -> dict[str, Any]:
+        from airflow_zernel.runtime.shift import Shift
+
+        self._shift = Shift(self, context)
+        try:
+            return work(self._shift)
+        finally:
+            self._shift = None

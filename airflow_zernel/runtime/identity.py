@@ -1,0 +1,65 @@
+"""Ask Airflow which deployment, task and attempt this is, and whether the task still wants its job."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from typing import Any
+
+from airflow.sdk import Variable
+from airflow.sdk.execution_time import task_runner
+from airflow.sdk.execution_time.comms import GetTaskStates
+
+from airflow_zernel.compat import conf
+from airflow_zernel.core.identity import Attempt, Task
+
+DEPLOYMENT_VARIABLE = "zernel_deployment_id"
+SETTLING_SECONDS = 3.0
+# States in which no attempt is following the job, and no retry is on its way. None follows a clear.
+OVER = frozenset({None, "success", "failed", "skipped", "upstream_failed", "removed", "restarting"})
+
+
+def deployment_id() -> str:
+    """Staging and production share DAG and run ids, so each Airflow gets an id of its own."""
+    while not (known := conf.get("zernel", "deployment_id", fallback="") or _stored_id()):
+        began = time.monotonic()
+        if _stored_id():
+            continue
+        # Variables have no compare-and-swap. Tasks that race here all write, then outwait each other's writes,
+        # and so all read the last.
+        Variable.set(DEPLOYMENT_VARIABLE, uuid.uuid4().hex, "Names this Airflow's training jobs. Do not change it.")
+        time.sleep(SETTLING_SECONDS + 3 * (time.monotonic() - began))
+    return str(known)
+
+
+def _stored_id() -> str | None:
+    return Variable.get(DEPLOYMENT_VARIABLE, default=None) or None
+
+
+def task_of(ti: Any, deployment: str) -> Task:
+    map_index = -1 if ti.map_index is None else ti.map_index
+    return Task(deployment=deployment, dag_id=ti.dag_id, task_id=ti.task_id, run_id=ti.run_id, map_index=map_index)
+
+
+def attempt_of(ti: Any) -> Attempt:
+    return Attempt(id=str(ti.id), try_number=ti.try_number, max_tries=ti.max_tries)
+
+
+def task_state(task: Task) -> str | None:
+    """On a worker. None also for a task whose run was deleted."""
+    return _state_in(task_runner.SUPERVISOR_COMMS.send(_query(task)), task)
+
+
+async def atask_state(task: Task) -> str | None:
+    """In a triggerer, where a thread that waits for an answer would hold up a shutdown."""
+    return _state_in(await task_runner.SUPERVISOR_COMMS.asend(_query(task)), task)
+
+
+def _query(task: Task) -> GetTaskStates:
+    return GetTaskStates(dag_id=task.dag_id, task_ids=[task.task_id], run_ids=[task.run_id], map_index=task.map_index)
+
+
+def _state_in(response: Any, task: Task) -> str | None:
+    key = task.task_id if task.map_index < 0 else f"{task.task_id}_{task.map_index}"
+    state: str | None = response.task_states.get(task.run_id, {}).get(key)
+    return state

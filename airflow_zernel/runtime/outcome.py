@@ -1,0 +1,76 @@
+"""Turn a record into what the task returns or raises."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from airflow_zernel import exceptions
+from airflow_zernel.compat import AirflowFailException
+from airflow_zernel.core.errors import BadSpec, Superseded, Unreachable
+from airflow_zernel.core.record import Diagnosis, Record
+
+SCRIPT_CAUSES = frozenset(
+    {"user_error", "import_error", "gpu_out_of_memory", "host_out_of_memory", "shared_memory", "diverged", "bad_spec"}
+)
+INFRASTRUCTURE_CAUSES = frozenset(
+    {
+        "disk_full",
+        "hardware",
+        "driver",
+        "network",
+        "port_in_use",
+        "node_lost",
+        "preempted",
+        "image_pull",
+        "unschedulable",
+    }
+)
+
+
+def summary(record: Record) -> dict[str, Any]:
+    verdict = record.verdict
+    return {
+        "job": record.slot,
+        "state": verdict.state if verdict else "submitted",
+        "nodes": record.spec.nodes,
+        "restarts": len(record.restarts),
+        "result": storable(verdict.result) if verdict else None,
+        "metrics": storable(verdict.metrics) if verdict else {},
+        "checkpoint": verdict.checkpoint if verdict else None,
+        "seconds": record.seconds.model_dump(),
+        "gpu_hours": round(record.gpu_hours, 6),
+    }
+
+
+def storable(value: Any) -> Any:
+    """JSON has no NaN or infinity, and PostgreSQL's has no NUL character."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    if isinstance(value, str):
+        return value.replace("\0", "\N{REPLACEMENT CHARACTER}")
+    if isinstance(value, list):
+        return [storable(item) for item in value]
+    if isinstance(value, dict):
+        return {storable(key): storable(item) for key, item in value.items()}
+    return value
+
+
+def explain(error: Exception) -> Diagnosis:
+    """For trouble on Airflow's side of the job."""
+    causes = {BadSpec: "bad_spec", Unreachable: "network", Superseded: "cancelled"}
+    cause = next((cause for kind, cause in causes.items() if isinstance(error, kind)), "unknown")
+    return Diagnosis.model_validate({"cause": cause, "message": str(error)})
+
+
+def failure(diagnosis: Diagnosis, no_retry_on: Collection[str]) -> exceptions.TrainingFailed:
+    kind: Any = exceptions.TrainingFailed
+    if diagnosis.cause in SCRIPT_CAUSES:
+        kind = exceptions.ScriptFailed
+    elif diagnosis.cause in INFRASTRUCTURE_CAUSES:
+        kind = exceptions.InfrastructureFailed
+    if diagnosis.cause in no_retry_on:  # Airflow skips the retries of an exception that is also of this type
+        kind = type(kind.__name__, (kind, AirflowFailException), {"__module__": kind.__module__})
+    error: exceptions.TrainingFailed = kind(str(diagnosis), storable(diagnosis.model_dump()))
+    return error

@@ -1,0 +1,185 @@
+"""One stay of a task on a worker: from `execute`, or from a trigger's event, to a deferral or the task's end."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow_zernel.compat import AirflowTaskTimeout, TaskDeferred
+from airflow_zernel.core import submission
+from airflow_zernel.core.backend import Backend
+from airflow_zernel.core.bundle import pack
+from airflow_zernel.core.decide import EXECUTION_TIMEOUT
+from airflow_zernel.core.errors import BadSpec, Refused, Superseded, ZernelError
+from airflow_zernel.core.job import Job
+from airflow_zernel.core.monitor import Monitor
+from airflow_zernel.core.record import Diagnosis, Record
+from airflow_zernel.runtime import identity, outcome, secrets, targets
+from airflow_zernel.runtime.logs import say_to
+from airflow_zernel.runtime.loop import Interrupted, WorkerLoop
+from airflow_zernel.triggers.job import ZernelJobTrigger
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_zernel.operators.base import JobOperator
+
+CLEAN_UP_PATIENCE = 600.0
+
+
+class Shift:
+    def __init__(self, operator: JobOperator, context: Context) -> None:
+        self._operator, self._context, self._ti = operator, context, context["ti"]
+        self._attempt = identity.attempt_of(self._ti)
+        self._say = say_to(operator.log)
+        self._loop = WorkerLoop()
+        self._backend: Backend | None = None
+        self._job: Job | None = None
+
+    def interrupt(self) -> None:
+        self._loop.interrupt()
+
+    def begin(self) -> dict[str, Any]:
+        return self._work(self._submit)
+
+    def resume(self, slot: str | None, target: Any, trouble: BaseException | None) -> dict[str, Any]:
+        """`slot` and `target` are None if Airflow resumes the task without its trigger's word."""
+
+        def reopen() -> Job:
+            self._backend = targets.backend_for(target or self._operator.target)
+            name = slot or identity.task_of(self._ti, identity.deployment_id()).slot
+            self._job = self._loop.run(Job.open(self._backend, name, self._attempt, self._say))
+            if trouble and not self._job.record.verdict:
+                raise trouble
+            return self._job
+
+        return self._work(reopen)
+
+    def _work(self, find_job: Callable[[], Job]) -> dict[str, Any]:
+        try:
+            with self._minding_the_job():
+                return self._carry_on(find_job())
+        except ZernelError as error:
+            raise self._failure(outcome.explain(error)) from None
+        except AirflowTaskTimeout:
+            raise self._failure(EXECUTION_TIMEOUT) from None
+        finally:
+            if self._backend:
+                with contextlib.suppress(Interrupted, asyncio.TimeoutError):
+                    self._loop.run(self._backend.close(), timeout=5)
+            self._loop.close()
+
+    def _submit(self) -> Job:
+        operator, began = self._operator, time.time()
+        with tempfile.TemporaryDirectory(prefix="zernel-") as scratch:
+            spec, members = operator._describe(self._context, Path(scratch), self._say)
+            backend = self._backend = targets.backend_for(operator.target)
+            secrets.resolve(spec.secrets)
+            bundle = pack(members, Path(scratch, "bundle.tar.gz"), backend.code_limit) if members else None
+            draft = Record(
+                task=identity.task_of(self._ti, identity.deployment_id()),
+                owner=self._attempt,
+                spec=spec,
+                target=backend.target,
+                code=bundle.digest if bundle else None,
+                created_at=began,
+                phase_since=began,
+                deadline=began + operator.execution_timeout.total_seconds() if operator.execution_timeout else None,
+                lost_after=backend.lost_after,
+            )
+            backend.plan(draft)  # raises for what this target cannot run
+            if spec.log_url:
+                targets.check_log_url(spec.log_url, draft.slot)
+            job = self._job = self._loop.run(submission.take_slot(backend, draft, self._say))
+            if not job.record.staged:
+                self._loop.run(submission.stage(job, bundle))
+        return job
+
+    def _carry_on(self, job: Job) -> dict[str, Any]:
+        while not job.record.verdict:
+            if not (job.record.started or job.record.stop):
+                self._loop.run(submission.launch(job, secrets.resolve(job.record.spec.secrets)))
+            if job.record.started and not job.record.spec.wait_for_completion:
+                return outcome.summary(job.record)
+            if self._operator.deferrable is not False and job.record.target["type"] != "local":
+                self._defer(job.record)
+            self._loop.run(Monitor(job, targets.storage).follow())
+
+        self._clean_up(job)
+        if job.record.verdict.diagnosis:
+            raise self._failure(job.record.verdict.diagnosis)
+        return outcome.summary(job.record)
+
+    def _defer(self, record: Record) -> None:
+        # Airflow would refuse to defer a task that was stopped meanwhile, and then call none of our code.
+        if self._is_over(record):
+            raise Interrupted("The task was stopped.")
+        where: dict[str, Any] = {"slot": record.slot, "target": record.target}
+        # Airflow ignores `execution_timeout` in a deferral. The monitor keeps it, and this covers a lost target.
+        timeout = record.deadline and max(record.deadline - time.time(), 0) + record.longest_stop
+        self._operator.defer(
+            trigger=ZernelJobTrigger(owner=self._attempt.model_dump(), **where),
+            method_name="execute_complete",
+            kwargs=where,
+            timeout=timeout,
+        )
+
+    @contextlib.contextmanager
+    def _minding_the_job(self) -> Iterator[None]:
+        """However the shift breaks off, the job is either stopped or left for a retry to adopt."""
+        try:
+            yield
+        except (TaskDeferred, Superseded):
+            raise
+        except BaseException as error:
+            job = self._job
+            if job and not job.record.verdict:
+                if reason := self._reason_to_stop(job.record, error):
+                    self._halt(job, reason)
+                else:
+                    self._say(f"Job {job.record.name} is left running, for the next try to adopt.")
+            raise
+
+    def _reason_to_stop(self, record: Record, error: BaseException) -> Diagnosis | None:
+        if isinstance(error, AirflowTaskTimeout):
+            return EXECUTION_TIMEOUT
+        if isinstance(error, BadSpec) or (isinstance(error, Refused) and not record.started):
+            return outcome.explain(error)
+        if self._attempt.is_last or isinstance(error, KeyboardInterrupt):
+            return Diagnosis(cause="cancelled", message=f"The task's last try ended. {error}")
+        if self._is_over(record):
+            return Diagnosis(cause="cancelled", message="The task was stopped in Airflow.")
+        return None
+
+    def _is_over(self, record: Record) -> bool:
+        try:
+            return identity.task_state(record.task) in identity.OVER
+        except Exception as error:  # with no answer, the job lives
+            self._say(f"WARNING: Airflow did not give the task's state: {error}")
+            return False
+
+    def _halt(self, job: Job, reason: Diagnosis) -> None:
+        self._say(f"Stopping job {job.record.name}. {reason.message}")
+        try:
+            self._loop.run(Monitor(job, targets.storage).halt(reason), timeout=job.record.longest_stop)
+        except (ZernelError, asyncio.TimeoutError) as error:
+            self._say(f"WARNING: the stop is not confirmed. Check with `airflow-zernel list`. {error}")
+        else:
+            self._clean_up(job)
+
+    def _clean_up(self, job: Job) -> None:
+        """Leftovers are no reason to fail a task whose job has ended."""
+        try:
+            self._loop.run(job.clean_up(), timeout=CLEAN_UP_PATIENCE)
+        except (ZernelError, asyncio.TimeoutError) as error:
+            self._say(f"WARNING: the job was not cleaned up, which `airflow-zernel gc` can do later. {error}")
+
+    def _failure(self, diagnosis: Diagnosis) -> Exception:
+        failure = outcome.failure(diagnosis, self._operator.no_retry_on or ())
+        self._ti.xcom_push("diagnosis", failure.diagnosis)
+        return failure

@@ -1,0 +1,93 @@
+"""Optional calls with which a training script tells Airflow how it is doing.
+
+    from airflow_zernel import training
+
+    training.report(step=step, loss=loss)
+    training.checkpoint(path)
+    training.result(accuracy=accuracy)
+
+The module is shipped with every job, needs the standard library only, and does nothing outside a job.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import threading
+from typing import Any
+
+__all__ = ["checkpoint", "report", "result", "resume_from", "stopping"]
+
+_local = threading.local()  # each thread of each process has its own connection, so that messages never interleave
+_results: dict[str, Any] = {}
+_sigterm = {"watched": False, "seen": False}
+
+
+def report(step: int | None = None, **metrics: Any) -> None:
+    """Report progress. The task returns each metric's last value, from the lowest rank that reports it."""
+    _tell(type="report", step=step, metrics=metrics)
+
+
+def checkpoint(path: str | os.PathLike[str]) -> None:
+    """Declare that a checkpoint, a file, a folder or a URL, is whole. Call it after saving."""
+    name = os.fspath(path)
+    _tell(type="checkpoint", path=name if "://" in name else os.path.abspath(name))
+
+
+def result(**values: Any) -> None:
+    """Add values to the task's `result`. It is that of the lowest rank that gives one."""
+    file = os.environ.get("ZERNEL_RESULT_FILE")
+    if file:
+        _results.update(values)
+        with open(f"{file}.{os.getpid()}", "w", encoding="ascii") as draft:
+            json.dump(_results, draft, default=_plain)
+        os.replace(draft.name, file)
+
+
+def resume_from() -> str | None:
+    """The checkpoint to continue from, the same on every rank, or None to start afresh."""
+    return os.environ.get("ZERNEL_RESUME_FROM") or None
+
+
+def stopping() -> bool:
+    """Whether the job has been told to stop, and has `stop_grace` left to save and exit.
+
+    The first call, from the main thread, makes SIGTERM set this flag instead of ending the process.
+    A handler of the script's own still runs.
+    """
+    in_job = "ZERNEL_SOCKET" in os.environ
+    if in_job and not _sigterm["watched"] and threading.current_thread() is threading.main_thread():
+        _sigterm["watched"] = True
+        previous, owner = signal.getsignal(signal.SIGTERM), os.getpid()
+
+        def notice(number: int, frame: Any) -> None:
+            _sigterm["seen"] = True
+            if callable(previous):
+                previous(number, frame)
+            elif os.getpid() != owner:  # a forked worker never asks, and its pool expects it to end
+                signal.signal(number, signal.SIG_DFL)
+                os.kill(os.getpid(), number)
+
+        signal.signal(signal.SIGTERM, notice)
+    return _sigterm["seen"]
+
+
+def _plain(value: Any) -> Any:
+    """Tensors and arrays become numbers and lists, and anything else that JSON lacks becomes its text."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _tell(**message: Any) -> None:
+    path = os.environ.get("ZERNEL_SOCKET")
+    if not path:
+        return
+    line = json.dumps({**message, "rank": int(os.environ.get("RANK", "0"))}, default=_plain) + "\n"
+    with contextlib.suppress(OSError):  # a report is never worth a training run
+        if _local.__dict__.get("pid") != os.getpid():
+            _local.connection = socket.socket(socket.AF_UNIX)
+            _local.connection.connect(path)
+            _local.pid = os.getpid()
+        _local.connection.sendall(line.encode())
