@@ -1,0 +1,73 @@
+"""The state folder. Several hosts may share it, so nothing in it is named for a process.
+
+agents/<digest>.pyz
+code/<digest>.tgz
+records/<slot>.json
+jobs/<slot>/<generation>-<node>/
+"""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import json
+import os
+import threading
+import uuid
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+_THREAD_LOCKS = [threading.Lock() for _ in range(64)]
+
+
+def private_folder(path: Path) -> Path:
+    if not path.parent.is_dir():
+        private_folder(path.parent)
+    path.mkdir(mode=0o700, exist_ok=True)
+    return path
+
+
+def read_json(path: Path) -> Any:
+    """None if the file is not there, or was left empty by a power cut."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+@contextlib.contextmanager
+def drafted(path: Path, content: Any) -> Iterator[Path]:
+    """A file beside `path` that is safely on disk, and can be moved over it."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+            json.dump(content, file)
+            file.flush()
+            os.fsync(file.fileno())
+        yield draft
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with drafted(path, content) as draft:
+        draft.replace(path)
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    # Threads queue here rather than in the file system, where on NFS a wait for a lock can oversleep by 30 s.
+    with _THREAD_LOCKS[hash(path) % len(_THREAD_LOCKS)], path.open("a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def disk_id(state: Path) -> str:
+    """The same on all hosts that share the folder."""
+    with locked(state / "lock"):
+        if (name := read_json(state / "id.json")) is None:
+            write_json(state / "id.json", name := uuid.uuid4().hex)
+    return str(name)

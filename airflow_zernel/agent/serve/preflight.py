@@ -1,0 +1,133 @@
+"""Whether this host can run a job. It imports no framework, and so takes a fraction of a second."""
+
+from __future__ import annotations
+
+import contextlib
+import getpass
+import os
+import shutil
+import socket
+import subprocess
+import threading
+import uuid
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow_zernel.agent import network
+from airflow_zernel.agent.launchers import LAUNCHERS
+from airflow_zernel.agent.serve.starting import listen
+
+if TYPE_CHECKING:
+    from collections.abc import Iterator
+
+LEAST_DISK = 64 * 2**20
+LITTLE_DISK = 2**30
+DIAL_SECONDS = 10
+_FIND = "import importlib.util as u, sys; sys.exit(sys.argv[1] and not u.find_spec(sys.argv[1]) and 77 or 0)"
+
+
+def inspect(state: Path, plan: dict[str, Any], engine: str | None) -> dict[str, list[str]]:
+    problems, warnings = list(_software(plan, engine)), list(_logind())
+    folders = {"state_dir": str(state), "checkpoint_dir": plan["checkpoint_dir"], "log_dir": plan["log_dir"]}
+    for name, path in folders.items():
+        if not path or not path.startswith(("/", "~")):
+            continue
+        wanted = Path(os.path.expanduser(path))
+        existing = next(folder for folder in (wanted, *wanted.parents) if os.path.exists(folder))
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            # `setup` may mount it, or make it with sudo.
+            found = warnings if plan["setup"] and not engine else problems
+            found.append(f"{name}: {existing} is not a folder that {getpass.getuser()} may write to.")
+        elif (free := shutil.disk_usage(existing).free) < LITTLE_DISK:
+            found = problems if free < LEAST_DISK else warnings
+            found.append(f"{name}: only {free // 2**20} MiB are free in {existing}.")
+    if plan["interface"] and not network.addresses(plan["interface"]):
+        names = ", ".join(name for _, name in socket.if_nameindex())
+        problems.append(f"interface: no interface {plan['interface']} has an address. The host has {names}.")
+    return {"problems": problems, "warnings": warnings}
+
+
+def _software(plan: dict[str, Any], engine: str | None) -> Iterator[str]:
+    """What is in an image, or there only after `setup`, cannot be seen from here."""
+    if engine and not shutil.which(engine):
+        yield f"container: {engine} is not on the PATH."
+    if engine or plan["setup"]:
+        return
+    cwd = os.path.expanduser(plan["cwd"] or "/")
+    if not os.path.isdir(cwd):
+        yield f"cwd: there is no folder {cwd}."
+        return
+    package = (LAUNCHERS[plan["launcher"]].module or "").partition(".")[0]
+    if not package and plan["command"]:
+        return
+    python, advice = os.path.expanduser(plan["python"]), "Name the training environment's Python in python="
+    if not os.path.isabs(python) and os.sep in python:
+        return  # it may come with the code
+    try:
+        answer = _run([python, "-c", _FIND, package], cwd=cwd, env={**os.environ, **plan["env"]})
+    except OSError as error:
+        yield f"python: {python} cannot be run ({error.strerror}). {advice}, or activate it in setup."
+    except subprocess.TimeoutExpired:
+        yield f"python: {python} hangs. Is its file system mounted?"
+    else:
+        if answer.returncode == 77:
+            yield f"launcher: {python} has no {package}, which {plan['launcher']} needs. {advice}, or install it."
+        elif answer.returncode:
+            yield f"python: {python} does not start: {answer.stderr.strip()[-300:]}"
+
+
+def _logind() -> Iterator[str]:
+    if "SSH_CONNECTION" not in os.environ or not os.getuid():
+        return
+    if _logind_says("KillUserProcesses"):
+        yield (
+            "logind has KillUserProcesses=yes, and will kill the job when Airflow's SSH session ends. "
+            f"Add {getpass.getuser()} to KillExcludeUsers in /etc/systemd/logind.conf."
+        )
+    if _logind_says("RemoveIPC") and not os.path.exists(f"/var/lib/systemd/linger/{getpass.getuser()}"):
+        yield (
+            "logind has RemoveIPC=yes, and may delete the job's shared memory when the login's last session ends. "
+            "Run `loginctl enable-linger` there once."
+        )
+
+
+def _logind_says(setting: str) -> bool:
+    manager = ["org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"]
+    try:
+        return _run(["busctl", "--timeout=2", "get-property", *manager, setting]).stdout.strip() == "b true"
+    except (OSError, subprocess.TimeoutExpired):
+        return False
+
+
+def _run(command: list[str], **options: Any) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=45, **options
+    )
+
+
+def await_calls(interface: str | None) -> dict[str, Any]:
+    """Listen for a short while, as node 0 will. The greeting tells this host from another with the same address."""
+    listener, greeting = listen(), uuid.uuid4().hex
+    listener.settimeout(3 * DIAL_SECONDS)
+
+    def answer() -> None:
+        with listener, contextlib.suppress(OSError):
+            while True:
+                with listener.accept()[0] as caller:
+                    caller.sendall(greeting.encode())
+
+    threading.Thread(target=answer, daemon=True).start()
+    return {"addresses": network.addresses(interface), "port": listener.getsockname()[1], "greeting": greeting}
+
+
+def call(addresses: list[str], port: int, greeting: str) -> bool:
+    def dial(address: str) -> bool:
+        with contextlib.suppress(OSError), socket.create_connection((address, port), DIAL_SECONDS) as line:
+            return line.recv(len(greeting)) == greeting.encode()
+        return False
+
+    callers = ThreadPoolExecutor(len(addresses) + 1)
+    calls = [callers.submit(dial, address) for address in addresses]
+    callers.shutdown(wait=False)
+    return any(done.result() for done in as_completed(calls))

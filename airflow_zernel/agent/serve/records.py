@@ -1,0 +1,63 @@
+"""This host's copies of the pool's records."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict, cast
+
+from airflow_zernel.agent.serve.disk import drafted, locked, private_folder, read_json
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+
+class Copy(TypedDict):
+    """A record, and the little of it that a host has to understand."""
+
+    slot: str
+    deployment: str
+    count: int  # of writes
+    writer: str  # random, so that two writes with one count differ
+    startable: int | None  # the generation that may be started
+    code: str | None  # the bundle that must be kept
+    expires: float
+    record: str | None  # None once it is forgotten, which has to outrank the copies of hosts that were away
+
+
+def revision(copy: Copy | None) -> tuple[int, str]:
+    return (copy["count"], copy["writer"]) if copy else (0, "")
+
+
+class Records:
+    def __init__(self, state: Path) -> None:
+        self.folder = private_folder(state / "records")
+
+    def read(self, slot: str) -> Copy | None:
+        return cast("Copy | None", read_json(self.folder / f"{slot}.json"))
+
+    def peek(self, slot: str) -> Copy | None:
+        """Without the record itself, which can be large."""
+        copy = self.read(slot)
+        return copy and {**copy, "record": copy["record"] and "..."}
+
+    def all(self, deployment: str | None = None) -> list[Copy]:
+        copies: list[Any] = [read_json(path) for path in self.folder.glob("*.json")]
+        return [copy for copy in copies if copy and deployment in (None, copy["deployment"])]
+
+    def store(self, copy: Copy, decide: bool) -> tuple[int, str]:
+        """Keep the copy if it is newer, and return the revision that is here now.
+
+        Between two writes with the same count, the host that has to `decide` keeps the first. The others keep
+        the greater, so that they come to agree whatever the order.
+        """
+        path = self.folder / f"{copy['slot']}.json"
+        with drafted(path, copy) as draft, locked(self.folder / "lock"):
+            stored = revision(self.read(copy["slot"]))
+            if stored >= revision(copy) or (decide and stored[0] == copy["count"]):
+                return stored
+            draft.replace(path)
+        return revision(copy)
+
+    def delete(self, copy: Copy) -> None:
+        with locked(self.folder / "lock"):
+            if self.read(copy["slot"]) == copy:
+                (self.folder / f"{copy['slot']}.json").unlink()

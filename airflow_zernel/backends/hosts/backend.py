@@ -1,0 +1,195 @@
+"""The backend of `targets.local` and `targets.ssh`."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import shlex
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from airflow_zernel.backends.hosts import preflight, shipping, watching
+from airflow_zernel.backends.hosts.ledger import Ledger
+from airflow_zernel.backends.hosts.placing import Placer
+from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
+from airflow_zernel.backends.hosts.target import LocalTarget, Options, SSHTarget
+from airflow_zernel.core.backend import Say
+from airflow_zernel.core.bundle import Bundle
+from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.facts import Lines, Node, Snapshot
+from airflow_zernel.core.record import RETENTION, Record
+
+if TYPE_CHECKING:
+    from airflow_zernel.agent.serve.node import Link
+
+QUEUE_POLL_SECONDS = 2
+
+
+class HostsBackend:
+    code_limit = 2**30
+
+    def __init__(self, target: LocalTarget | SSHTarget, pool: Pool, warnings: Sequence[str] = ()) -> None:
+        self._target, self._pool, self._warnings = target, pool, warnings
+        self._local = isinstance(target, LocalTarget)
+        self._options = target if isinstance(target, Options) else Options()
+        self._ledger = Ledger(pool)
+        self._placer = Placer(pool, self._options, target.python, one_machine=self._local)
+        self._stopped: set[str] = set()
+
+    @property
+    def target(self) -> dict[str, Any]:
+        return self._target.model_dump(exclude_none=True)
+
+    @property
+    def lost_after(self) -> float:
+        return self._options.lost_after
+
+    def plan(self, record: Record) -> str:
+        self._validate(record)
+        spec, options = record.spec, self._options
+        program = spec.command or ([spec.script] if spec.script else ["-m", spec.module or ""])
+        engine = options.container and shlex.join([options.container, *options.container_args, spec.image or ""])
+        rows = {
+            "job": record.name,
+            "hosts": "this machine" if self._local else ", ".join(record.hosts or self._pool.names),
+            "nodes": f"{spec.nodes}, each with {spec.processes} process(es) and {spec.gpus_per_node} GPU(s)",
+            "container": engine,
+            "python": self._target.python,
+            "setup": spec.setup,
+            "launcher": shlex.join([spec.launcher_name, *spec.launcher_args]),
+            "program": shlex.join([*program, *spec.args]),
+            "cwd": spec.cwd,
+            "env": shlex.join(f"{name}={value}" for name, value in spec.env.items()),
+            "secrets": ", ".join(spec.secrets),
+            "files": ", ".join(spec.files),
+            "checkpoint_dir": spec.checkpoint_dir,
+            "folder": f"{self._target.state_dir}/jobs/{record.slot}",
+        }
+        return "\n".join(f"{name + ':':16}{text}".replace("\n", "\n" + " " * 16) for name, text in rows.items() if text)
+
+    async def check(self, record: Record, say: Say) -> None:
+        self._validate(record)
+        for warning in self._warnings:
+            say(warning)
+        if record.spec.image and not self._options.container:
+            say(f"image is unused: {'a local job' if self._local else 'without container=, the job'} has no container.")
+        needed = self._placer.hosts_needed(record)
+        fit = preflight.judge(await self._placer.survey(record), needed, say)
+        if len(fit) >= needed > 1:
+            await preflight.check_network(self._pool, fit[:needed], self._options.interface)
+
+    async def read(self, slot: str, nodes: int | None = None) -> Record | None:
+        return await self._ledger.read(slot, nodes)
+
+    async def write(self, record: Record) -> Record:
+        return await self._ledger.write(record)
+
+    async def records(self, deployment: str) -> list[Record]:
+        return await self._ledger.records(deployment)
+
+    async def forget(self, record: Record) -> None:
+        await self._ledger.forget(record)
+
+    async def stage(self, record: Record, bundle: Bundle | None, say: Say) -> None:
+        if bundle:
+            await shipping.stage(self._pool, bundle, self._placer.preference(record), record.spec.nodes, say)
+        await self._pool.ask_all(self._pool.names, "prune", retention=RETENTION)
+
+    async def place(self, record: Record) -> list[str] | None:
+        return await self._placer.place(record)
+
+    async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
+        assert record.hosts
+        await self._ledger.spread(record)
+        if record.code:
+            await shipping.complete(self._pool, record.code, record.hosts)
+        link = await self._start_node(record, 0, secrets, {"token": token, "addresses": [], "port": 0})
+        if link is None:
+            await self.stop(record)
+            return
+        others = {str(index): self._start_node(record, index, secrets, link) for index in range(1, len(record.hosts))}
+        (await at_once(others)).complete()
+        await self._placer.release(record.name)
+
+    def watch(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
+        if not record.hosts:
+            return self._watch_for_room(record)
+        return watching.watch(self._pool, record, lambda: record.stop is not None or record.name in self._stopped)
+
+    async def stop(self, record: Record) -> None:
+        """A node that is reached tells its peers. The others also get word from `watch`, when they answer again."""
+        self._stopped.add(record.name)
+        where = {"slot": record.slot, "generation": record.generation}
+        hosts = enumerate(record.hosts or ())
+        told = await at_once({str(n): self._pool.ask(name, "jobs.stop", **where, index=n) for n, name in hosts})
+        await self._placer.release(record.name)
+        _require_any(told)
+
+    async def remove(self, record: Record, *, keep_code: bool = False) -> None:
+        """Code stays for the next job that ships the same, and is pruned by age, as is what a silent host keeps."""
+        hosts = [*(record.hosts or ()), *self._pool.names]
+        _require_any(await self._pool.ask_all(hosts, "jobs.remove", slot=record.slot, generation=record.generation))
+
+    async def close(self) -> None:
+        try:
+            await self._placer.release()
+        finally:
+            await self._pool.close()
+
+    def _validate(self, record: Record) -> None:
+        spec, options, pool = record.spec, self._options, self._pool.names
+        if self._placer.hosts_needed(record) > len(pool):
+            raise BadSpec(f"nodes: {spec.nodes} nodes need as many hosts, and the target has only {', '.join(pool)}.")
+        if options.gpus and spec.gpus_per_node > len(options.gpus):
+            raise BadSpec(f"gpus_per_node: {spec.gpus_per_node} can never fit in the target's gpus={options.gpus}.")
+        if options.container and not spec.image:
+            raise BadSpec(f"image: set it, since the target has container={options.container!r}.")
+        if options.container and spec.image and spec.image.startswith("-"):
+            raise BadSpec(f"image: {spec.image!r} is no image's name. Options for the engine go in container_args.")
+        for name, reference in spec.secrets.items():
+            if reference.startswith("k8s:"):
+                raise BadSpec(f"secrets[{name!r}]: 'k8s:' works only on Kubernetes. Use 'conn:' or 'var:' here.")
+
+    async def _start_node(self, record: Record, index: int, secrets: Mapping[str, str], link: Link) -> Link | None:
+        assert record.hosts
+        options = self._options
+        plan = record.plan(
+            node=index,
+            python=self._target.python,
+            leader=link["addresses"],
+            link_port=link["port"],
+            interface=options.interface,
+            master_port=options.master_port,
+        )
+        container = [options.container, record.spec.image, options.container_args, f"zernel-{record.name}-{index}"]
+        started: Link | None = await self._pool.ask(
+            record.hosts[index],
+            "jobs.start",
+            plan=asdict(plan),
+            secrets=dict(secrets),
+            token=link["token"],
+            code=record.code,
+            container=container if options.container else None,
+            loopback=self._local,
+            gpus=options.gpus,
+        )
+        return started
+
+    async def _watch_for_room(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
+        shown = None
+        while True:
+            if record.stop or record.name in self._stopped:
+                snapshot = Snapshot(tuple(Node(index, "ended") for index in range(record.spec.nodes)))
+            else:
+                waiting = (await self._placer.survey(record)).waiting
+                nodes = tuple(Node(index, "queued") for index in range(record.spec.nodes))
+                snapshot = Snapshot(nodes, waiting, has_room=waiting is None)
+            if snapshot != shown:
+                yield (shown := snapshot)
+            await asyncio.sleep(QUEUE_POLL_SECONDS * random.uniform(0.5, 1))
+
+
+def _require_any(answers: Answers[Any]) -> None:
+    if answers.missing and not answers.given:
+        raise answers.error()

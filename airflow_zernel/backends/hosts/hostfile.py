@@ -1,0 +1,131 @@
+"""Hosts as people write them: `user@host:port`, ranges such as `gpu[01-04]`, and plain, DeepSpeed and MPI hostfiles."""
+
+from __future__ import annotations
+
+import ipaddress
+import itertools
+import math
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from airflow_zernel.core.errors import BadSpec
+
+MOST_HOSTS = 4096
+
+_ADDRESS = re.compile(
+    r"(?:(?P<user>[^\s:/]+)@)?"
+    r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<name>\w[\w.-]*)|(?P<bare>[^@\[\]]*:[^@\[\]]*:[^@\[\]]*))"
+    r"(?::(?P<port>[0-9]+))?",
+    re.ASCII,
+)
+_RANGE = re.compile(r"\[([0-9, -]+)\]")
+_COMMA = re.compile(r",(?![^\[]*\])")
+_SLOTS = re.compile(r"\s+(?:slots|max[-_]slots|cpu)\s*=\s*(\S*)", re.IGNORECASE)
+
+
+class Address(NamedTuple):
+    host: str
+    user: str | None = None
+    port: int | None = None
+
+
+def parse_address(text: str) -> Address:
+    match = _ADDRESS.fullmatch(text)
+    if not match or (not match["name"] and not _is_ipv6(match["bracketed"] or match["bare"])):
+        raise ValueError(f"{text!r} should be a host, such as gpu1, gpu[01-04], ann@gpu1:2222 or [fd00::1]:2222")
+    port = int(match["port"]) if match["port"] else None
+    if port is not None and not 0 < port < 2**16:
+        raise ValueError(f"{text!r} should have a port from 1 to 65535")
+    return Address(match["name"] or match["bracketed"] or match["bare"], match["user"], port)
+
+
+def expand_hosts(value: Any) -> list[str]:
+    """The `hosts` argument: a list, or text with commas."""
+    items = value.splitlines() if isinstance(value, str) else value
+    if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
+        raise ValueError("should be a list of names, or text such as 'gpu1,gpu2'")
+    names: dict[tuple[str, int], str] = {}
+    for name in (name for item in items for name in _names(item)):
+        if _machine(name) in names:
+            raise ValueError(f"should name each host once, and has {name} twice")
+        names[_machine(name)] = name
+    if not names:
+        raise ValueError("should name at least one host")
+    return list(names.values())
+
+
+def read_hostfile(path: Path) -> list[str]:
+    names: dict[tuple[str, int], tuple[str, int]] = {}
+    for number, line in enumerate(_text(path).splitlines(), start=1):
+        try:
+            for name in _hosts_of_line(line):
+                if earlier := names.get(_machine(name)):
+                    raise ValueError(f"{name} is on line {earlier[1]} already. Name each host once")
+                names[_machine(name)] = name, number
+        except ValueError as error:
+            raise BadSpec(f"hostfile: {path}, line {number}: {error}.") from None
+    if not names:
+        raise BadSpec(f"hostfile: {path} names no host.")
+    return [name for name, _ in names.values()]
+
+
+def _text(path: Path) -> str:
+    try:
+        text = path.read_text("utf-8-sig")
+    except OSError as error:
+        raise BadSpec(f"hostfile: {path.absolute()} cannot be read on this machine: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:  # UTF-16 without a byte-order mark decodes, to this
+        raise BadSpec(f"hostfile: {path} is not UTF-8. Save it again as UTF-8.")
+    return text
+
+
+def _hosts_of_line(line: str) -> list[str]:
+    line = line.partition("#")[0].strip()
+    for count in _SLOTS.findall(line):
+        if not re.fullmatch("0*[1-9][0-9]*", count):
+            raise ValueError(f"slots should be 1 or more (got {count!r}). To leave a host out, put # before it")
+    names = list(_names(_SLOTS.sub("", line)))
+    for name in names:
+        address = parse_address(name)
+        if address.port and address.port != 22 and address.port <= 128:
+            raise ValueError(
+                f"{name} could give a port or, as in MPICH, a number of slots. Write '{address.host} "
+                f"slots={address.port}', or set the port in the connection"
+            )
+    return names
+
+
+def _names(text: str) -> Iterator[str]:
+    for pattern in filter(None, map(str.strip, _COMMA.split(text))):
+        parts = _RANGE.split(pattern)
+        choices = [_numbers(part) if position % 2 else [part] for position, part in enumerate(parts)]
+        if math.prod(map(len, choices)) > MOST_HOSTS:
+            raise ValueError(f"{pattern!r} should stand for at most {MOST_HOSTS} hosts")
+        yield from map("".join, itertools.product(*choices))
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for item in ranges.split(","):
+        match = re.fullmatch(r" *([0-9]+) *(?:- *([0-9]+) *)?", item)
+        if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < MOST_HOSTS:
+            raise ValueError(f"[{ranges}] should count upwards to at most {MOST_HOSTS} hosts, as [01-04] or [1,3-5] do")
+        numbers += [str(n).zfill(len(match[1])) for n in range(int(match[1]), int(match[2] or match[1]) + 1)]
+    return numbers
+
+
+def _machine(name: str) -> tuple[str, int]:
+    address = parse_address(name)
+    return address.host.lower(), address.port or 22
+
+
+def _is_ipv6(text: str) -> bool:
+    try:
+        ipaddress.IPv6Address(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,138 @@
+"""Choose a generation's hosts, and reserve their GPUs: for all nodes or for none."""
+
+from __future__ import annotations
+
+import asyncio
+import random
+import time
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
+from airflow_zernel.backends.hosts.target import Options
+from airflow_zernel.core.errors import Refused
+from airflow_zernel.core.record import Record
+
+# What a host has installed changes seldom, and a task that waits asks every few seconds.
+INSPECTION_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Report:
+    problems: list[str]  # waiting cures none of these
+    warnings: list[str] = field(default_factory=list)
+    taken: str | None = None  # who has the GPUs that the job needs
+
+
+@dataclass(frozen=True)
+class Survey:
+    reports: Answers[Report]
+    free: list[str]  # best first
+    waiting: str | None  # None if the job fits now
+
+
+class Placer:
+    def __init__(self, pool: Pool, options: Options, python: str, *, one_machine: bool) -> None:
+        self._pool, self._options, self._python, self._one_machine = pool, options, python, one_machine
+        self._inspections: dict[str, tuple[float, dict[str, Any], Any]] = {}
+        self._reserved: dict[str, list[str]] = {}
+
+    def hosts_needed(self, record: Record) -> int:
+        return 1 if self._one_machine else record.spec.nodes
+
+    def preference(self, record: Record) -> list[str]:
+        return sorted(self._pool.names, key=lambda name: name in record.avoid)
+
+    async def survey(self, record: Record) -> Survey:
+        reports = await at_once({name: self._report(name, record) for name in self.preference(record)})
+        free = [name for name, report in reports.given.items() if not report.problems and not report.taken]
+        if len(free) < self.hosts_needed(record):
+            return Survey(reports, free, self._shortage(record, reports))
+        if not self._pool.is_majority(reports.given):
+            return Survey(reports, free, f"more than half of the pool to answer ({_list(reports.missing.values())})")
+        return Survey(reports, free, None)
+
+    async def place(self, record: Record) -> list[str] | None:
+        for _ in range(3):
+            survey = await self.survey(record)
+            if survey.waiting:
+                break
+            if chosen := await self._reserve(record, survey.free):
+                return chosen * record.spec.nodes if self._one_machine else chosen
+            await asyncio.sleep(random.uniform(0, 0.5))  # two tasks that each got half must not meet again
+        return None
+
+    async def release(self, job: str | None = None) -> None:
+        """Give back what was reserved and not started, for one generation or for all."""
+        for name in [job] if job else list(self._reserved):
+            await self._pool.ask_all(self._reserved.pop(name, []), "gpus.release", job=name)
+
+    async def _reserve(self, record: Record, free: list[str]) -> list[str] | None:
+        """Nothing is held while waiting, so no two tasks can deadlock."""
+        needed = self.hosts_needed(record)
+        chosen: list[str] = []
+        while len(chosen) < needed <= len(chosen) + len(free):
+            # The first alone: of tasks that race for the same hosts, one then gets them all.
+            count = needed - len(chosen) if chosen or not record.spec.gpus_per_node else 1
+            batch, free = free[:count], free[count:]
+            taken = await at_once({name: self._take(name, record) for name in batch})
+            chosen += [name for name, success in taken.given.items() if success]
+        if len(chosen) == needed:
+            return chosen
+        await self.release(record.name)
+        return None
+
+    async def _take(self, name: str, record: Record) -> bool:
+        if not (count := self._gpus_needed(record)):
+            return True
+        self._reserved.setdefault(record.name, []).append(name)
+        return bool(
+            await self._pool.ask(name, "gpus.reserve", job=record.name, allowed=self._options.gpus, count=count)
+        )
+
+    async def _report(self, name: str, record: Record) -> Report:
+        inspection = await self._inspect(name, record)
+        problems, warnings, needed = inspection["problems"], inspection["warnings"], self._gpus_needed(record)
+        try:
+            # Also when no GPU is needed, as it shows that the host still answers.
+            await self._pool.ask(name, "jobs.clear", slot=record.slot, generation=record.generation - 1)
+            if not needed:
+                return Report(problems, warnings)
+            gpus = await self._pool.ask(name, "gpus.count", job=record.name, allowed=self._options.gpus)
+        except Refused as error:
+            return Report([*problems, str(error).removeprefix(f"{name}: ")], warnings)
+        if gpus["total"] < needed:
+            return Report([*problems, f"gpus_per_node: the job needs {needed} here, of {gpus['total']}."], warnings)
+        if gpus["total"] - gpus["leased"] - gpus["busy"] >= needed:
+            return Report(problems, warnings)
+        users = {"leased to other tasks": gpus["leased"], "used by other processes": gpus["busy"]}
+        taken = " and ".join(f"{count} {who}" for who, count in users.items() if count)
+        return Report(problems, warnings, taken=f"of {gpus['total']} GPUs, {taken}")
+
+    async def _inspect(self, name: str, record: Record) -> Any:
+        plan = asdict(record.plan(python=self._python, interface=self._options.interface)) | {"files": {}}
+        when, inspected, inspection = self._inspections.get(name, (0, None, None))
+        if inspected != plan or time.monotonic() - when > INSPECTION_SECONDS:
+            inspection = await self._pool.ask(name, "preflight.inspect", plan=plan, engine=self._options.container)
+            self._inspections[name] = time.monotonic(), plan, inspection
+        return inspection
+
+    def _gpus_needed(self, record: Record) -> int:
+        """On each host."""
+        return record.spec.gpus_per_node * (record.spec.nodes if self._one_machine else 1)
+
+    def _shortage(self, record: Record, reports: Answers[Report]) -> str:
+        hosts, gpus = self.hosts_needed(record), self._gpus_needed(record)
+        wanted = f"{hosts} host{'s' * (hosts > 1)}" + (f" with {gpus} free GPU{'s' * (gpus > 1)}" if gpus else "")
+        reasons = [
+            f"{name}: {reason}"
+            for name, report in reports.given.items()
+            if (reason := next(iter(report.problems), report.taken))
+        ]
+        return f"{wanted} ({_list([*reports.missing.values(), *reasons])})"
+
+
+def _list(reasons: Iterable[object], most: int = 8) -> str:
+    texts = [str(reason).rstrip(".") for reason in reasons]
+    return "; ".join(texts[:most] + ([f"and {len(texts) - most} more"] if texts[most:] else []))

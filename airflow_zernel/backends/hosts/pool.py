@@ -1,0 +1,89 @@
+"""A target's hosts, by the names that the user gave them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+from airflow_zernel.agent.serve.wire import Reply
+from airflow_zernel.backends.hosts.host import Host, Route
+from airflow_zernel.backends.sharing import Shared
+from airflow_zernel.core.errors import Refused, Unreachable
+
+T = TypeVar("T")
+
+_HOSTS: Shared[Host] = Shared()
+
+
+@dataclass
+class Answers(Generic[T]):
+    """Both are in the order of asking."""
+
+    given: dict[str, T] = field(default_factory=dict)
+    missing: dict[str, Refused | Unreachable] = field(default_factory=dict)
+
+    def error(self, heading: str = "") -> Refused | Unreachable:
+        """`Refused` only if waiting cannot help any of them."""
+        kind = Refused if all(isinstance(error, Refused) for error in self.missing.values()) else Unreachable
+        return kind("\n".join(filter(None, [heading, *map(str, self.missing.values())])))
+
+    def complete(self) -> dict[str, T]:
+        if self.missing:
+            raise self.error()
+        return self.given
+
+
+class Pool:
+    def __init__(self, names: list[str], route: Callable[[str], Route], state_dir: str, pythons: list[str]) -> None:
+        self.names = names
+        self._route, self._state_dir, self._pythons = route, state_dir, pythons
+        self._hosts: dict[str, Host] = {}
+
+    async def request(self, name: str, op: str, args: Mapping[str, Any], data: bytes = b"") -> Reply:
+        try:
+            return await self._host(name).request(op, dict(args), data)
+        except Refused as error:
+            raise Refused(f"{name}: {error}") from None
+        except Unreachable as error:
+            raise Unreachable(f"{name}: {error}") from None
+
+    async def ask(self, name: str, op: str, /, **args: Any) -> Any:
+        return (await self.request(name, op, args)).result
+
+    async def ask_all(self, names: Iterable[str], op: str, /, **args: Any) -> Answers[Any]:
+        return await at_once({name: self.ask(name, op, **args) for name in dict.fromkeys(names)})
+
+    def disk(self, name: str) -> str:
+        """Names the state folder of a host that has answered."""
+        return self._hosts[name].disk
+
+    def is_majority(self, names: Iterable[str]) -> bool:
+        """Any two majorities have a host in common. The first host breaks a tie."""
+        members = set(names).intersection(self.names)
+        return 2 * len(members) + (self.names[0] in members) > len(self.names)
+
+    async def close(self) -> None:
+        names, self._hosts = list(self._hosts), {}
+        await asyncio.gather(*(_HOSTS.release((self._route(name), self._state_dir)) for name in names))
+
+    def _host(self, name: str) -> Host:
+        if name not in self._hosts:
+            route = self._route(name)
+            host = self._hosts[name] = _HOSTS.acquire((route, self._state_dir), lambda: Host(route, self._state_dir))
+            host.pythons += [python for python in self._pythons if python not in host.pythons]
+        return self._hosts[name]
+
+
+async def at_once(work: Mapping[str, Awaitable[T]]) -> Answers[T]:
+    """Await something for each host, and keep one host's trouble from the others."""
+    answers: Answers[T] = Answers()
+    for name, outcome in zip(work, await asyncio.gather(*work.values(), return_exceptions=True), strict=True):
+        if isinstance(outcome, Refused | Unreachable):
+            answers.missing[name] = outcome
+        elif isinstance(outcome, BaseException):
+            raise outcome
+        else:
+            answers.given[name] = outcome
+    return answers

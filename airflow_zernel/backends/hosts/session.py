@@ -1,0 +1,179 @@
+"""One conversation with a host's `serve`, which carries the requests of every job at once."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import json
+import shlex
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from airflow_zernel.agent.serve.wire import MARKER, Reply, encode
+from airflow_zernel.core.errors import Refused, Unreachable
+from airflow_zernel.core.zipapp import agent_zipapp
+
+# Stores the agent under its digest, unless it is there, and then becomes it.
+LOADER = """
+import sys
+del sys.path[0]
+import os, runpy
+marker, state, digest, size = sys.argv[1:]
+state = os.path.abspath(os.path.expanduser(state))
+folder = os.path.join(state, "agents")
+path = os.path.join(folder, digest + ".pyz")
+try:
+    os.makedirs(state, 0o700, exist_ok=True)
+    os.makedirs(folder, 0o700, exist_ok=True)
+    if not os.path.exists(path) or os.path.getsize(path) != int(size):
+        part = os.path.join(folder, "." + os.urandom(8).hex() + ".part")
+        with open(part, "wb") as file:
+            print("\\n" + marker + "send", flush=True)
+            file.write(sys.stdin.buffer.read(int(size)))
+        os.replace(part, path)
+    os.utime(path)
+except OSError as error:
+    print("\\n" + marker + "refused state_dir: cannot write to " + state + ": " + error.strerror + ".", flush=True)
+    sys.exit(1)
+sys.argv = [path, "serve", state]
+runpy.run_path(path, run_name="__main__")
+"""
+
+
+class Reader(Protocol):
+    async def read(self, n: int) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class Shell:
+    """The streams of a `sh` on the host, which reads its commands from standard input."""
+
+    write: Callable[[bytes], None]
+    output: Reader
+    errors: Reader
+    close: Callable[[], Awaitable[None]]
+
+
+class Lost(Unreachable):
+    """The other end closed the channel. Unlike silence, that is worth a new attempt at once."""
+
+
+class Session:
+    def __init__(self, shell: Shell) -> None:
+        self.disk = ""  # the same for hosts that share their state folder
+        self._shell = shell
+        self._buffer = bytearray()
+        self._noise: deque[bytes] = deque(maxlen=5)
+        self._ids = itertools.count()
+        self._pending: dict[int, asyncio.Future[Reply]] = {}
+        self._end: Unreachable | None = None
+        self._overhearing = asyncio.create_task(self._overhear())
+
+    async def open(self, pythons: Iterable[str], state_dir: str) -> None:
+        agent = await asyncio.to_thread(agent_zipapp)
+        self._send(_bootstrap(pythons, [MARKER, state_dir, agent.digest, str(len(agent.content))]).encode())
+        while True:
+            word, _, rest = (await self._next_marked_line()).partition(" ")
+            if word == "send":
+                self._send(agent.content)
+            elif word == "ready":
+                self.disk = rest
+                return
+            else:
+                raise Refused(rest)
+
+    async def listen(self) -> None:
+        """Hand out replies until the channel ends, and raise why."""
+        while True:
+            line = await self._line()
+            if not line.startswith(b'{"id"'):  # from something that a start-up file left in the background
+                continue
+            header = json.loads(line)
+            data = await self._exactly(header["size"])
+            if (waiter := self._pending.get(header["id"])) and not waiter.done():
+                if "error" in header:
+                    waiter.set_exception(Refused(header["error"]))
+                else:
+                    waiter.set_result(Reply(header["result"], data))
+
+    async def request(self, op: str, args: dict[str, Any], data: bytes) -> Reply:
+        if self._end:
+            raise type(self._end)(str(self._end))
+        number = next(self._ids)
+        self._pending[number] = asyncio.get_running_loop().create_future()
+        try:
+            self._send(encode({"id": number, "op": op, "args": args}, data))
+            return await self._pending[number]
+        finally:
+            del self._pending[number]
+
+    async def close(self, why: Unreachable) -> None:
+        if self._end:
+            return
+        self._end = why
+        for waiter in self._pending.values():
+            if not waiter.done():
+                waiter.set_exception(type(why)(str(why)))
+        self._overhearing.cancel()
+        await self._shell.close()
+
+    def _send(self, data: bytes) -> None:
+        try:
+            self._shell.write(data)
+        except OSError:
+            raise Lost("the connection closed") from None
+
+    async def _overhear(self) -> None:
+        """Standard error has to be read, or it would fill up and stall the channel."""
+        try:
+            while text := await self._shell.errors.read(4096):
+                self._noise.extend(text.splitlines())
+        except Unreachable:
+            pass
+
+    async def _next_marked_line(self) -> str:
+        try:
+            while not (line := await self._line()).startswith(MARKER.encode()):
+                self._noise.extend(line.splitlines() if line.strip() else [])
+        except EOFError:
+            await asyncio.wait([self._overhearing], timeout=2)
+            said = " / ".join(line.decode(errors="replace").strip() for line in self._noise)
+            raise Refused(f"its shell ended before the agent started. It said: {said[-600:] or 'nothing'}") from None
+        return line.decode(errors="replace").removeprefix(MARKER).strip()
+
+    async def _line(self) -> bytes:
+        searched = 0
+        while (end := self._buffer.find(b"\n", searched)) < 0:
+            searched = len(self._buffer)
+            await self._fill()
+        return await self._exactly(end + 1)
+
+    async def _exactly(self, size: int) -> bytes:
+        while len(self._buffer) < size:
+            await self._fill()
+        data = bytes(self._buffer[:size])
+        del self._buffer[:size]
+        return data
+
+    async def _fill(self) -> None:
+        if not (data := await self._shell.output.read(2**16)):
+            raise EOFError
+        self._buffer += data
+
+
+def _bootstrap(pythons: Iterable[str], arguments: list[str]) -> str:
+    """One compound command, so that `sh` has read all of it before Python takes over standard input."""
+    candidates = list(dict.fromkeys(pythons))
+    words = [f'"$HOME"/{shlex.quote(name[2:])}' if name.startswith("~/") else shlex.quote(name) for name in candidates]
+    refusal = f"{MARKER}refused python: there is no Python 3.8 or later (tried {', '.join(candidates)})."
+    return f"""{{
+for python in {" ".join(words)}; do
+  if "$python" -S -c 'import sys; sys.exit(sys.hexversion < 0x3080000)' </dev/null >/dev/null 2>&1; then
+    exec "$python" -c {shlex.join([LOADER, *arguments])}
+  fi
+done
+printf '\\n%s\\n' {shlex.quote(f"{refusal} Name one in python=.")}; exit
+}}
+"""

@@ -1,0 +1,76 @@
+import asyncio
+import contextlib
+import json
+import secrets
+import threading
+
+import pytest
+
+from airflow_zernel import targets
+from airflow_zernel.backends.hosts import local_backend
+from airflow_zernel.core.errors import ZernelError
+from airflow_zernel.hooks.ssh import ZernelSSHHook
+from tests.hosts.driving import Driver
+
+
+@pytest.fixture
+def drive():
+    """Makes a driver of a backend. What it started is killed when the test ends."""
+    loop, drivers = asyncio.new_event_loop(), []
+    thread = threading.Thread(target=loop.run_forever, daemon=True)
+    thread.start()
+
+    def make(backend):
+        drivers.append(Driver(backend, loop))
+        return drivers[-1]
+
+    yield make
+    for driver in drivers:
+        for record in driver.started:
+            with contextlib.suppress(ZernelError):
+                driver.remove(record)
+    for driver in drivers:
+        driver.close()
+    loop.call_soon_threadsafe(loop.stop)
+    thread.join()
+    loop.close()
+
+
+@pytest.fixture
+def state(tmp_path):
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def local(drive, state):
+    return drive(local_backend(targets.local(state_dir=state)))
+
+
+@pytest.fixture
+def connection(monkeypatch):
+    """Defines an Airflow connection, and returns its id."""
+
+    def define(**fields):
+        conn_id = f"ssh_{secrets.token_hex(4)}"
+        monkeypatch.setenv(f"AIRFLOW_CONN_{conn_id.upper()}", json.dumps({"conn_type": "ssh", **fields}))
+        return conn_id
+
+    return define
+
+
+@pytest.fixture
+def state_dir():
+    """On the hosts. Tests that run at the same time must not see each other's."""
+    return f"~/states/{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def pool(drive, hosts, connection, state_dir):
+    """Makes a driver for the test bed's hosts. `login` changes fields of the connection, and the rest the target."""
+
+    def make(login=None, **target):
+        conn_id = connection(**{**hosts.connection(), **(login or {})})
+        defaults = {"hosts": hosts.names[:3], "python": hosts.python, "state_dir": state_dir}
+        return drive(ZernelSSHHook(conn_id).backend(targets.ssh(conn_id, **{**defaults, **target})))
+
+    return make
