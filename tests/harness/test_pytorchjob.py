@@ -139,6 +139,22 @@ def test_the_deadline_is_noticed_only_at_the_next_change(demo):
     assert demo.runs("master")
 
 
+@pytest.mark.exclusive
+def test_a_pod_that_vanishes_unseen_is_silently_made_again(demo, pytorchjob, cluster, namespace):
+    if pytorchjob.real:
+        pytest.skip("needs to stop the controller, and the real one is not ours to stop")
+    demo.start()
+    first = demo.pod("worker")["metadata"]["uid"]
+    pytorchjob.stand_in.stop()
+    cluster.evict("demo-worker-0", namespace)
+    wait_until(lambda: not demo.pod("worker"), "the worker to go")
+    pytorchjob.stand_in.start()
+
+    assert wait_until(lambda: demo.pod("worker"), "a new worker")["metadata"]["uid"] != first
+    wait_until(lambda: demo.runs("worker"), "the new worker to run")
+    demo.reaches(recorded_statuses("evicted-unseen")[-1])
+
+
 def test_validation_refuses_an_unknown_field(cluster):
     cluster.validate(manifest(cluster.image, "true", "true"))
     with pytest.raises(ApiError, match=r"unknown field.*suspended"):
