@@ -1,1 +1,1 @@
-pytest_plugins = ["tests.support.plugin", "tests.support.fixtures"]
+pytest_plugins = ["tests.support.plugin", "tests.support.fixtures", "tests.support.job_fixtures"]

@@ -1,0 +1,35 @@
+"""Fixtures for tests that run the operator."""
+
+import pytest
+
+from tests.support.cluster import Cluster
+from tests.support.hosts import Hosts
+
+
+@pytest.fixture
+def runner(tmp_path, monkeypatch):
+    """Runs tasks in this process. It has the test bed's connections."""
+    from tests.support.inprocess import Runner  # Airflow reads its settings when it is imported
+
+    (tmp_path / "dags").mkdir()
+    runner = Runner(tmp_path / "dags", monkeypatch)
+    for part in filter(None, (Hosts.find(), Cluster.find())):
+        runner.add_connection(part.conn_id, **part.connection())
+    yield runner
+    runner.close()
+
+
+@pytest.fixture
+def site(request, tmp_path):
+    """This machine, or each of those that `sites.on` names."""
+    from tests.support import sites
+
+    name, need = getattr(request, "param", "local"), request.getfixturevalue
+    if name == "PyTorchJob":
+        need("pytorchjob")
+    if name == "local":
+        site = sites.Local(tmp_path / "state")
+    else:
+        site = sites.Ssh(need("hosts")) if name == "ssh" else sites.Pods(need("cluster"), need("namespace"), name)
+    yield site
+    site.close()

@@ -1,0 +1,110 @@
+"""The four kinds of target behind one face, so that one test can show a promise on all of them."""
+
+import secrets
+from pathlib import Path
+
+import psutil
+import pytest
+
+from airflow_zernel import targets
+from tests.support.waiting import wait_until
+
+LOCAL = pytest.param("local")
+SSH, JOB, PYTORCHJOB = (pytest.param(name, marks=pytest.mark.slow) for name in ("ssh", "Job", "PyTorchJob"))
+
+
+def on(*sites):
+    """Run a test on each of these sites."""
+    return pytest.mark.parametrize("site", sites, indirect=True)
+
+
+class Site:
+    """A job counts as this test's if its command line has `gate`: a file on each node, which `open_gate` makes."""
+
+    image = None
+
+    def __init__(self):
+        self.gate = f"/tmp/zernel-gate-{secrets.token_hex(6)}"
+
+    def arguments(self, **options):
+        """The operator's arguments that put it here. `options` are the target's."""
+        return {"target": self.target(**options), **({"image": self.image} if self.image else {})}
+
+    def wait_until_quiet(self):
+        wait_until(lambda: not self.live(), lambda: f"these to end: {self.live()}", timeout=120)
+
+    def wait_until_clean(self, job):
+        self.wait_until_quiet()
+        wait_until(lambda: not self.leftovers(job), lambda: f"these to go: {self.leftovers(job)}", timeout=120)
+
+
+class Local(Site):
+    def __init__(self, state_dir):
+        super().__init__()
+        self.state_dir = state_dir
+
+    def target(self, **options):
+        return targets.local(state_dir=self.state_dir, **options)
+
+    def live(self):
+        return [p for p in psutil.process_iter(["cmdline"]) if self.gate in (p.info["cmdline"] or ())]
+
+    def leftovers(self, job):
+        return list(self.state_dir.glob(f"jobs/{job}/*"))
+
+    def open_gate(self):
+        Path(self.gate).touch()
+
+    def close(self):
+        Path(self.gate).unlink(missing_ok=True)
+
+
+class Ssh(Site):
+    def __init__(self, hosts):
+        super().__init__()
+        self.hosts, self.names = hosts, hosts.names[:2]
+        self.state_dir = f"/home/{hosts.user}/state-{secrets.token_hex(4)}"
+
+    def target(self, **options):
+        defaults = {"hosts": self.names, "python": self.hosts.python, "state_dir": self.state_dir}
+        return targets.ssh(self.hosts.conn_id, **{**defaults, **options})
+
+    def live(self):
+        return [process for host in self.hosts.names for process in self.hosts.processes(host, self.gate)]
+
+    def leftovers(self, job):
+        listings = (self.hosts.console(host, f"ls {self.state_dir}/jobs/{job}", check=False) for host in self.names)
+        return [name for listing in listings for name in listing.stdout.split()]
+
+    def open_gate(self):
+        for host in self.hosts.names:
+            self.hosts.console(host, f"touch {self.gate}", check=False)
+
+    def close(self):
+        pass
+
+
+class Pods(Site):
+    def __init__(self, cluster, namespace, kind):
+        super().__init__()
+        self.cluster, self.namespace, self.kind, self.image = cluster, namespace, kind, cluster.image
+
+    def target(self, conn_id=None, **options):
+        return targets.kubernetes(conn_id or self.cluster.conn_id, namespace=self.namespace, kind=self.kind, **options)
+
+    def live(self):
+        pods = self.cluster.list("Pod", self.namespace)
+        return [pod["metadata"]["name"] for pod in pods if pod["status"]["phase"] in ("Pending", "Running")]
+
+    def leftovers(self, job):
+        """All but the record."""
+        kinds = ("Pod", "Secret", "Service", "ConfigMap", self.kind)
+        found = [(kind, each["metadata"]["name"]) for kind in kinds for each in self.cluster.list(kind, self.namespace)]
+        return [each for each in found if each[1].startswith(job) and each != ("ConfigMap", job)]
+
+    def open_gate(self):
+        for pod in self.live():
+            self.cluster.kubectl("exec", "-n", self.namespace, pod, "--", "sh", "-c", f": >{self.gate}", check=False)
+
+    def close(self):
+        pass
