@@ -1,0 +1,182 @@
+"""The backend's interface, on one namespace of one cluster."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+import yaml
+
+from airflow_zernel.backends.kubernetes import names, pod, preflight, queues, shipping
+from airflow_zernel.backends.kubernetes.client import Client
+from airflow_zernel.backends.kubernetes.credentials import Credentials
+from airflow_zernel.backends.kubernetes.informer import connect, disconnect
+from airflow_zernel.backends.kubernetes.kinds import IndexedJob, Kind, PyTorchJob
+from airflow_zernel.backends.kubernetes.options import Options
+from airflow_zernel.backends.kubernetes.resources import (
+    CONFIG_MAPS,
+    POD_GROUPS,
+    SECRETS,
+    SERVICES,
+    Object,
+    dig,
+    reference,
+)
+from airflow_zernel.backends.kubernetes.store import Store
+from airflow_zernel.backends.kubernetes.trainjob import TrainJob
+from airflow_zernel.backends.kubernetes.watch import Watch
+from airflow_zernel.core.backend import Say
+from airflow_zernel.core.bundle import Bundle
+from airflow_zernel.core.errors import Refused
+from airflow_zernel.core.facts import Lines, Snapshot
+from airflow_zernel.core.record import Record
+
+KINDS: dict[str, type[Kind]] = {"Job": IndexedJob, "PyTorchJob": PyTorchJob, "TrainJob": TrainJob}
+
+
+def kind_of(record: Record) -> Kind:
+    """A job keeps the target that it was submitted with, whatever the DAG says by now."""
+    options = Options.from_arguments(record.target)
+    return KINDS[options.kind](options, record)
+
+
+class KubernetesBackend:
+    code_limit = shipping.CODE_LIMIT
+
+    def __init__(self, credentials: Credentials, options: Options) -> None:
+        self.credentials, self.namespace, self._options = credentials, options.namespace, options
+        self._connected: Client | None = None
+
+    @property
+    def target(self) -> dict[str, Any]:
+        return self._options.as_target()
+
+    @property
+    def lost_after(self) -> float:
+        return self._options.lost_after
+
+    @property
+    def client(self) -> Client:
+        if self._connected is None:
+            self._connected = connect(self.credentials)
+        return self._connected
+
+    @property
+    def _store(self) -> Store:
+        return Store(self.client, self.namespace)
+
+    async def close(self) -> None:
+        client, self._connected = self._connected, None
+        if client:
+            await disconnect(client)
+
+    def plan(self, record: Record) -> str:
+        kind = kind_of(record)
+        notes = [f"Its pods mount the ConfigMap {record.name} (agent and plan) and the Secret {record.name}."]
+        if record.code:
+            notes.append(f"They also mount the code, from the ConfigMaps {shipping.chunk_name(record, 0)} and on.")
+        if isinstance(kind, TrainJob):
+            notes.append("This is for Trainer 2.3 and a cluster runtime. What is submitted suits what the cluster has.")
+        objects = filter(None, (kind.job((), notes.append), kind.service(), kind.pod_group()))
+        placed = [{**each, "metadata": {**each["metadata"], "namespace": self.namespace}} for each in objects]
+        return "".join(f"# {note}\n" for note in notes) + yaml.dump_all(placed, Dumper=_Dumper, sort_keys=False)
+
+    async def check(self, record: Record, say: Say) -> None:
+        await preflight.check(self.client, kind_of(record), say)
+
+    async def read(self, slot: str, nodes: int | None = None) -> Record | None:
+        return await self._store.read(slot)
+
+    async def write(self, record: Record) -> Record:
+        return await self._store.write(record)
+
+    async def records(self, deployment: str) -> list[Record]:
+        return await self._store.all(deployment)
+
+    async def forget(self, record: Record) -> None:
+        await self._store.forget(record.slot, record.revision)
+
+    async def stage(self, record: Record, bundle: Bundle | None, say: Say) -> None:
+        """The agent goes with each generation's plan, which only the same version of it can read."""
+        await self._store.prune(record.task.deployment)
+        if bundle and (owner := await self._store.owner(record)):
+            await shipping.upload(self.client, self.namespace, record, bundle, owner)
+
+    async def place(self, record: Record) -> list[str] | None:
+        return []
+
+    async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
+        client, kind = self.client, kind_of(record)
+        owner = await self._store.owner(record)
+        if not owner:
+            return
+        await kind.inspect(client)
+        chunks = await shipping.staged_chunks(client, self.namespace, record)
+        plan = pod.node_plan(kind.options, record, chunks, node=kind.node_variable, leader=kind.leader)
+        for resource, body in (
+            (CONFIG_MAPS, await asyncio.to_thread(shipping.plan_object, record, plan, kind.options.kind)),
+            (SECRETS, shipping.secret_object(record, secrets, token)),
+            (SERVICES, kind.service()),
+            (kind.resource, kind.job(chunks, lambda warning: None)),  # `check` has given the warnings.
+        ):
+            if body:
+                await client.ensure(resource, self.namespace, _owned(body, owner))
+        if (group := kind.pod_group()) and (job := await client.get(kind.resource, self.namespace, kind.name)):
+            # A training operator that is set up for Volcano follows only a group that its job controls.
+            await client.ensure(POD_GROUPS, self.namespace, _owned(group, reference(job, controller=True)))
+        if not await self._store.owner(record):
+            # It was stopped meanwhile, perhaps by someone who found nothing to delete yet.
+            await self.stop(record)
+
+    async def watch(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
+        async with aclosing(Watch(self.credentials, self.client, kind_of(record)).run()) as facts:
+            async for fact in facts:
+                yield replace(fact, has_room=True) if record.hosts is None and isinstance(fact, Snapshot) else fact
+
+    async def stop(self, record: Record) -> None:
+        """Pods keep what they have mounted, and a worker that is being killed may get no further than this."""
+        await self._remove_generation(record.name, record.target["kind"])
+
+    async def remove(self, record: Record, *, keep_code: bool = False) -> None:
+        which = ("plan",) if keep_code else ("plan", "code")
+        found = await shipping.parts(self.client, self.namespace, record, *which)
+        parts = {
+            each["name"]: each["labels"].get(shipping.KIND) for each in found if _generation(each) <= record.generation
+        }
+        await asyncio.gather(
+            *(
+                self._remove_generation(name, kind) if kind else self.client.delete(CONFIG_MAPS, self.namespace, name)
+                for name, kind in {record.name: record.target["kind"], **parts}.items()
+            )
+        )
+
+    async def set_priority(self, slot: str, priority_class: str) -> None:
+        record = await self.read(slot)
+        if not record or record.verdict or not record.started:
+            raise Refused(f"There is no waiting job {slot} in the namespace {self.namespace}.")
+        kind = kind_of(record)
+        await queues.set_priority(self.client, kind.options, kind.resource, kind.name, priority_class)
+
+    async def _remove_generation(self, name: str, kind_name: str) -> None:
+        kind = KINDS[kind_name]
+        doomed = [(kind.resource, kind.object_name(name)), (SECRETS, name)]
+        if kind is IndexedJob:
+            doomed.append((SERVICES, name))
+        await asyncio.gather(*(self.client.delete(resource, self.namespace, each) for resource, each in doomed))
+        await self.client.delete(CONFIG_MAPS, self.namespace, name)
+
+
+def _owned(body: Object, owner: Object) -> Object:
+    return {**body, "metadata": {**body["metadata"], "ownerReferences": [owner]}}
+
+
+def _generation(metadata: Object) -> int:
+    return int(metadata["labels"][names.GENERATION])
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return not dig(data, "spec", "containers")  # Only a whole pod is worth showing as "the same again".

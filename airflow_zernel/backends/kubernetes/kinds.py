@@ -1,0 +1,168 @@
+"""The kinds of object that can run a generation: how each is written, and how its pods are told apart."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import ClassVar
+
+from airflow_zernel.backends.kubernetes import names, pod, queues
+from airflow_zernel.backends.kubernetes.client import Client
+from airflow_zernel.backends.kubernetes.merge import merge
+from airflow_zernel.backends.kubernetes.options import Options
+from airflow_zernel.backends.kubernetes.resources import JOBS, PYTORCH_JOBS, SERVICES, Object, Resource, dig
+from airflow_zernel.backends.kubernetes.template import MAIN
+from airflow_zernel.core.backend import Say
+from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.record import Record
+
+COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
+KUBEFLOW = "training.kubeflow.org/"
+
+
+class Kind(ABC):
+    """One generation as an object of one kind. Only `inspect` does any I/O."""
+
+    resource: ClassVar[Resource]
+    container: ClassVar[str]
+    controller: ClassVar[str]  # for messages
+    success: ClassVar[str] = "Complete"  # the condition
+    pod_label: ClassVar[str] = names.GENERATION  # which all of its pods have
+    # Its controller may restart one node alone, and deletes the peers of a node that failed.
+    meddles: ClassVar[bool] = False
+
+    def __init__(self, options: Options, record: Record) -> None:
+        self.options, self.record = options, record
+        self.name = self.object_name(record.name)
+
+    @staticmethod
+    def object_name(generation_name: str) -> str:
+        return generation_name
+
+    @property
+    def pod_selector(self) -> str:
+        return f"{names.JOB}={self.record.slot},{names.GENERATION}={self.record.generation}"
+
+    @property
+    def node_variable(self) -> str:
+        """The environment variable that holds a pod's node index."""
+        return "JOB_COMPLETION_INDEX"
+
+    @property
+    @abstractmethod
+    def leader(self) -> str:
+        """The DNS name of node 0."""
+
+    def node_of(self, pod: Object) -> int | None:
+        """None for a pod that is not one of the nodes."""
+        index = dig(pod, "metadata", "annotations", COMPLETION_INDEX)
+        return None if index is None else int(index)
+
+    async def inspect(self, client: Client) -> None:  # noqa: B027
+        """Learn what of the manifest depends on the cluster."""
+
+    @abstractmethod
+    def job(self, chunks: Sequence[str], say: Say) -> Object:
+        """The manifest. `chunks` name the ConfigMaps of the code, and `say` gets warnings."""
+
+    def service(self) -> Object | None:
+        """One that the controller does not make by itself."""
+        return None
+
+    def pod_group(self) -> Object | None:
+        return queues.pod_group(self.options, self._metadata(), self._pod(()), self.record.spec.nodes)
+
+    def _metadata(self) -> Object:
+        options = self.options
+        given = {"labels": {**options.labels, **queues.job_labels(options)}, "annotations": options.annotations}
+        return {"name": self.name, **merge(given, names.generation_metadata(self.record))}
+
+    def _pod(self, chunks: Sequence[str]) -> Object:
+        result = pod.flatten(pod.layers(self.options, self.record, chunks), self.container)
+        if not result["spec"]["containers"][0].get("image"):
+            raise BadSpec("image: a job on Kubernetes needs one, with Python 3.8 or newer in it.")
+        return merge(result, queues.pod_fields(self.options, self.name))
+
+
+class IndexedJob(Kind):
+    resource = JOBS
+    container = MAIN
+    controller = "the Job controller"
+
+    @property
+    def leader(self) -> str:
+        return f"{self.name}-0.{self.name}"
+
+    def job(self, chunks: Sequence[str], say: Say) -> Object:
+        nodes = self.record.spec.nodes
+        spec = {
+            "completionMode": "Indexed",
+            "completions": nodes,
+            "parallelism": nodes,
+            # Unlike `backoffLimit`, it leaves the peers of a failed pod, and so their logs, alone.
+            "backoffLimitPerIndex": 0,
+            "template": merge(self._pod(chunks), {"spec": {"subdomain": self.name}}),
+        }
+        return JOBS.new(self._metadata(), spec=spec)
+
+    def service(self) -> Object | None:
+        if self.record.spec.nodes == 1:
+            return None
+        selector = {names.JOB: self.record.slot, names.GENERATION: str(self.record.generation)}
+        metadata = {"name": self.name, **names.generation_metadata(self.record)}
+        return SERVICES.new(
+            metadata, spec={"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
+        )
+
+
+class PyTorchJob(Kind):
+    resource = PYTORCH_JOBS
+    container = "pytorch"
+    controller = "the Kubeflow training operator"
+    success = "Succeeded"
+
+    @property
+    def _has_master(self) -> bool:
+        # Beside a Master, the operator gives Workers an init container that runs as root and cannot be configured.
+        return self.record.spec.nodes == 1 or not pod.security(self.options.pod_template, "runAsNonRoot")
+
+    @property
+    def node_variable(self) -> str:
+        return "PET_NODE_RANK" if self._has_master else "ZERNEL_WORKER_INDEX"
+
+    @property
+    def leader(self) -> str:
+        return f"{self.name}-{'master' if self._has_master else 'worker'}-0"
+
+    def node_of(self, pod: Object) -> int | None:
+        labels = pod["metadata"]["labels"]
+        if f"{KUBEFLOW}replica-index" not in labels:
+            return None
+        follows_master = self._has_master and labels[f"{KUBEFLOW}replica-type"] == "worker"
+        return int(labels[f"{KUBEFLOW}replica-index"]) + int(follows_master)
+
+    def job(self, chunks: Sequence[str], say: Say) -> Object:
+        template, masters = self._pod(chunks), int(self._has_master)
+        counts = {"Master": masters, "Worker": self.record.spec.nodes - masters}
+        if not masters:
+            index = {"fieldRef": {"fieldPath": f"metadata.labels['{KUBEFLOW}replica-index']"}}
+            main = {"name": self.container, "env": [{"name": self.node_variable, "valueFrom": index}]}
+            template = merge(template, {"spec": {"containers": [main]}})
+        if self.options.topology and all(counts.values()):
+            template = merge(template, {"metadata": {"annotations": {queues.POD_SET_GROUP: "nodes"}}})
+        # The operator sets the pods' policy from the replicas', and complains of one that is there already.
+        template = {
+            **template,
+            "spec": {key: value for key, value in template["spec"].items() if key != "restartPolicy"},
+        }
+        spec: Object = {
+            "nprocPerNode": str(self.record.spec.processes),
+            "pytorchReplicaSpecs": {
+                role: {"replicas": count, "restartPolicy": "Never", "template": template}
+                for role, count in counts.items()
+                if count
+            },
+        }
+        if group := self.pod_group():
+            spec["runPolicy"] = {"schedulingPolicy": queues.scheduling_policy(group)}
+        return PYTORCH_JOBS.new(self._metadata(), spec=spec)

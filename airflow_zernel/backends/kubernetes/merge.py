@@ -1,0 +1,48 @@
+"""Lay one part of a pod over another."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any
+
+from airflow_zernel.backends.kubernetes.resources import Object
+
+# An item with the same key replaces the earlier one whole: half of one volume and half of another is neither.
+REPLACED_BY = {"env": "name", "volumes": "name", "imagePullSecrets": "name", "volumeMounts": "mountPath"}
+MERGED_BY_NAME = ("containers", "initContainers")
+ADDED_UP = ("tolerations", "envFrom", "preferredDuringSchedulingIgnoredDuringExecution")
+
+
+def merge_all(layers: Iterable[Object]) -> Object:
+    """Later layers win. None of them is changed, but the result may share parts with them."""
+    return reduce(merge, layers, {})
+
+
+def merge(under: Object, over: Object) -> Object:
+    return {**under, **{key: _merge_field(key, under.get(key), value) for key, value in over.items()}}
+
+
+def _merge_field(field: str, under: Any, over: Any) -> Any:
+    if isinstance(under, dict) and isinstance(over, dict):
+        return merge(under, over)
+    if not (isinstance(under, list) and isinstance(over, list)):
+        return over
+    if field in REPLACED_BY:
+        return list({item.get(REPLACED_BY[field]): item for item in (*under, *over)}.values())
+    if field in MERGED_BY_NAME:
+        return list(merge(_by_name(under), _by_name(over)).values())
+    if field == "nodeSelectorTerms":
+        # A node must match any one term of each side, and so all of some pair of them.
+        return [_both(first, second) for first in under for second in over] or under or over
+    if field in ADDED_UP:
+        return under + [item for item in over if item not in under]
+    return over
+
+
+def _by_name(items: list[Object]) -> Object:
+    return {item.get("name", ""): item for item in items}
+
+
+def _both(first: Object, second: Object) -> Object:
+    return {key: [*first.get(key, []), *second.get(key, [])] for key in {**first, **second}}

@@ -1,0 +1,139 @@
+"""Find out, before anything is created, whether the cluster will take a job and let us see it to its end."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import suppress
+
+from airflow_zernel.backends.kubernetes import queues
+from airflow_zernel.backends.kubernetes.client import Client, Forbidden, NotFound, Rejected
+from airflow_zernel.backends.kubernetes.kinds import Kind
+from airflow_zernel.backends.kubernetes.resources import (
+    ACCESS_REVIEWS,
+    CONFIG_MAPS,
+    JOBS,
+    POD_GROUPS,
+    PODS,
+    PYTORCH_JOBS,
+    SECRETS,
+    SERVICES,
+    TRAIN_JOBS,
+    VOLCANO_QUEUES,
+    Object,
+    Resource,
+    dig,
+)
+from airflow_zernel.core.backend import Say
+from airflow_zernel.core.errors import BadSpec, Conflict, Refused
+
+POD_LOGS = Resource("v1", "Pod", "pods/log")
+
+
+async def check(client: Client, kind: Kind, say: Say) -> None:
+    if not await is_served(client, kind.resource):
+        raise BadSpec(await _alternatives(client, kind))
+    await _check_permissions(client, kind)
+    await kind.inspect(client)
+    admitted = await _rehearse(client, kind, say)
+    if kind.options.kueue_queue:
+        await _check_kueue(client, kind, admitted, say)
+    if kind.options.volcano_queue:
+        await _check_volcano(client, kind)
+
+
+async def is_served(client: Client, resource: Resource) -> bool:
+    with suppress(NotFound):
+        served = await client.call("GET", resource.root)
+        return any(each["name"] == resource.plural for each in served["resources"])
+    return False
+
+
+async def _alternatives(client: Client, kind: Kind) -> str:
+    others = [f"kind={JOBS.kind!r}, which needs no operator"]
+    for resource, extra in ((PYTORCH_JOBS, ""), (TRAIN_JOBS, " with runtime=")):
+        if resource != kind.resource:
+            has_it = "this cluster has" if await is_served(client, resource) else "this cluster lacks too"
+            others.append(f"kind={resource.kind!r}{extra}, which {has_it}")
+    return (
+        f"kind: this cluster has no {kind.resource.kind} (the CRD {kind.resource}). "
+        f"Install {kind.controller}, or use {', or '.join(others)}."
+    )
+
+
+def _needs(kind: Kind) -> Iterator[tuple[str, Resource]]:
+    """Only those whose lack would show when it is too late: after the job has started, or when it must stop."""
+    yield from ((verb, kind.resource) for verb in ("get", "list", "watch", "delete"))
+    yield from (("list", PODS), ("watch", PODS), ("get", POD_LOGS), ("delete", SECRETS))
+    yield from (("update", CONFIG_MAPS), ("delete", CONFIG_MAPS))
+    if kind.resource == JOBS:
+        yield "delete", SERVICES
+
+
+async def _check_permissions(client: Client, kind: Kind) -> None:
+    namespace = kind.options.namespace
+
+    async def lacks(verb: str, resource: Resource) -> str | None:
+        plural, _, subresource = resource.plural.partition("/")
+        asked = {"namespace": namespace, "verb": verb, "group": resource.group, "resource": plural}
+        review = ACCESS_REVIEWS.new({}, spec={"resourceAttributes": {**asked, "subresource": subresource}})
+        with suppress(Forbidden):
+            if not (await client.create(ACCESS_REVIEWS, namespace, review))["status"]["allowed"]:
+                return f"{verb} {resource}"
+        return None
+
+    if missing := list(filter(None, await asyncio.gather(*(lacks(*need) for need in _needs(kind))))):
+        raise Refused(
+            f"The connection's user may not {', '.join(missing)} in the namespace {namespace}. "
+            "Grant that in a Role; docs/kubernetes.md has the least one that works."
+        )
+
+
+async def _rehearse(client: Client, kind: Kind, say: Say) -> Object | None:
+    """The job as it would be stored, after the cluster's validation and its webhooks."""
+    namespace = kind.options.namespace
+    try:
+        return await client.create(kind.resource, namespace, kind.job((), say), dry_run=True)
+    except Conflict:
+        return None
+    except Forbidden:
+        raise
+    except NotFound as error:
+        raise BadSpec(f"namespace: {error}. Create it, or name another.") from None
+    except Rejected as error:
+        if "does not support dry run" in str(error):
+            return None
+        if error.status == 401 or "exceeded quota" in str(error):
+            raise
+        where = "pod_template and the target's other options" if kind.options.pod_template else "the target's options"
+        raise BadSpec(f"The cluster refuses the {kind.resource.kind}: {error}\nCheck {where}.") from None
+
+
+async def _check_kueue(client: Client, kind: Kind, admitted: Object | None, say: Say) -> None:
+    options = kind.options
+    if admitted and not (dig(admitted, "spec", "suspend") or dig(admitted, "spec", "runPolicy", "suspend")):
+        say(
+            f"kueue_queue: this cluster does not queue a {kind.resource.kind} in {options.namespace}, so the job will "
+            "start at once, outside any quota. Is Kueue installed, with that kind among its integrations.frameworks?"
+        )
+        return
+    local = await queues.kueue_resource(client, "LocalQueue", "localqueues")
+    await _require(client, local, options.namespace, "kueue_queue", options.kueue_queue)
+    classes = await queues.kueue_resource(client, "WorkloadPriorityClass", "workloadpriorityclasses", namespaced=False)
+    await _require(client, classes, options.namespace, "priority_class", options.priority_class)
+
+
+async def _check_volcano(client: Client, kind: Kind) -> None:
+    if not await is_served(client, POD_GROUPS):
+        raise BadSpec(f"volcano_queue: this cluster has no Volcano (the CRD {POD_GROUPS}).")
+    await _require(client, VOLCANO_QUEUES, kind.options.namespace, "volcano_queue", kind.options.volcano_queue)
+
+
+async def _require(client: Client, resource: Resource | None, namespace: str, option: str, name: str | None) -> None:
+    """A misspelt queue would keep the job waiting for a day. Without the permission to look, that is how it shows."""
+    with suppress(Forbidden):
+        if resource and name:
+            known = [each["metadata"]["name"] for each in await client.list(resource, namespace, only_metadata=True)]
+            if name not in known:
+                there = ", ".join(known) or "none"
+                raise BadSpec(f"{option}: there is no {resource.kind} {name!r}. Those that exist: {there}.")

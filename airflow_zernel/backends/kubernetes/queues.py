@@ -1,0 +1,113 @@
+"""Kueue and Volcano: how a job asks for a place in their queues, and why it is still waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from decimal import Decimal
+
+from kubernetes.utils.quantity import parse_quantity
+
+from airflow_zernel.backends.kubernetes.client import Client, NotFound
+from airflow_zernel.backends.kubernetes.options import Options
+from airflow_zernel.backends.kubernetes.resources import POD_GROUPS, PYTORCH_JOBS, Object, Resource, condition, dig
+from airflow_zernel.core.errors import BadSpec, Refused
+
+KUEUE = "kueue.x-k8s.io"
+KUEUE_QUEUE = f"{KUEUE}/queue-name"
+KUEUE_PRIORITY = f"{KUEUE}/priority-class"
+KUEUE_JOB_UID = f"{KUEUE}/job-uid"
+POD_SET_GROUP = f"{KUEUE}/podset-group-name"
+VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
+
+
+def job_labels(options: Options) -> dict[str, str]:
+    if not options.kueue_queue:
+        return {}
+    labels = {KUEUE_QUEUE: options.kueue_queue, KUEUE_PRIORITY: options.priority_class}
+    return {key: value for key, value in labels.items() if value}
+
+
+async def kueue_resource(client: Client, kind: str, plural: str, *, namespaced: bool = True) -> Resource | None:
+    """In the version that the cluster prefers. None if it has no Kueue."""
+    try:
+        group = await client.call("GET", f"/apis/{KUEUE}")
+    except NotFound:
+        return None
+    return Resource(group["preferredVersion"]["groupVersion"], kind, plural, namespaced)
+
+
+def kueue_reason(workloads: Iterable[Object]) -> str | None:
+    for workload in workloads:
+        if dig(workload, "spec", "active") is False:
+            return f"its workload {workload['metadata']['name']} has been deactivated"
+        if pending := condition(workload, "QuotaReserved", "False"):
+            return str(pending["message"])
+        for check in dig(workload, "status", "admissionChecks") or ():
+            if check["state"] != "Ready":
+                return f"admission check {check['name']} is {check['state']}. {check.get('message', '')}".strip()
+    return None
+
+
+def kueue_eviction(workloads: Iterable[Object]) -> str | None:
+    return next((str(evicted["message"]) for each in workloads if (evicted := condition(each, "Evicted"))), None)
+
+
+def pod_fields(options: Options, group: str) -> Object:
+    if not options.volcano_queue:
+        return {}
+    annotations = {"scheduling.k8s.io/group-name": group, VOLCANO_QUEUE: options.volcano_queue}
+    scheduler = dig(options.pod_template, "spec", "schedulerName") or "volcano"
+    return {"metadata": {"annotations": annotations}, "spec": {"schedulerName": scheduler}}
+
+
+def pod_group(options: Options, metadata: Object, pod: Object, nodes: int) -> Object | None:
+    """No rank starts until every node has joined, so the gang is all of them."""
+    if not options.volcano_queue:
+        return None
+    spec = {"queue": options.volcano_queue, "minMember": nodes, "minResources": _requests(pod["spec"], nodes)}
+    if priority := pod["spec"].get("priorityClassName"):
+        spec["priorityClassName"] = priority
+    return POD_GROUPS.new(metadata, spec=spec)
+
+
+def scheduling_policy(group: Object) -> Object:
+    """The same wishes in the training operator's words. One that is set up for Volcano rewrites the group from them."""
+    renamed = {"minMember": "minAvailable", "priorityClassName": "priorityClass"}
+    return {renamed.get(key, key): value for key, value in group["spec"].items()}
+
+
+def volcano_reason(groups: Iterable[Object], events: Iterable[Object]) -> str | None:
+    """`events` are the job's, oldest first. A shortfall of a queue's quota is told nowhere else."""
+    for group in groups:
+        if dig(group, "status", "phase") in (None, "Pending"):
+            about = [each for each in events if dig(each, "involvedObject", "uid") == group["metadata"]["uid"]]
+            if quota := [each["message"] for each in about if each.get("type") == "Normal"]:
+                return str(quota[-1])
+            return str(dig(condition(group, "Unschedulable"), "message") or "it has not been considered yet")
+    return None
+
+
+async def set_priority(client: Client, options: Options, resource: Resource, name: str, priority_class: str) -> None:
+    namespace = options.namespace
+    if options.kueue_queue:
+        await client.patch(resource, namespace, name, {"metadata": {"labels": {KUEUE_PRIORITY: priority_class}}})
+    elif options.volcano_queue:
+        if resource == PYTORCH_JOBS:  # Its operator would put the group's old priority back.
+            policy = {"schedulingPolicy": {"priorityClass": priority_class}}
+            await client.patch(resource, namespace, name, {"spec": {"runPolicy": policy}})
+        await client.patch(POD_GROUPS, namespace, name, {"spec": {"priorityClassName": priority_class}})
+    else:
+        raise Refused(f"{name} is in no Kueue or Volcano queue, and the priority of a pod cannot be changed.")
+
+
+def _requests(spec: Object, nodes: int) -> dict[str, str]:
+    sidecars = [each for each in spec.get("initContainers", ()) if each.get("restartPolicy") == "Always"]
+    totals: dict[str, Decimal] = {}
+    for container in (*spec["containers"], *sidecars):
+        asked = {**(dig(container, "resources", "limits") or {}), **(dig(container, "resources", "requests") or {})}
+        for name, amount in asked.items():
+            try:
+                totals[name] = totals.get(name, Decimal()) + parse_quantity(amount) * nodes
+            except ValueError:
+                raise BadSpec(f"pod_template: {name} should be a quantity such as '64Gi' (got {amount!r}).") from None
+    return {name: f"{total.normalize():f}" for name, total in totals.items()}

@@ -1,0 +1,82 @@
+"""Records as ConfigMaps. All else that a job has belongs to its record, so the cluster deletes it with that."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+
+from pydantic import ValidationError
+
+from airflow_zernel.backends.kubernetes import names
+from airflow_zernel.backends.kubernetes.client import Client, NotFound
+from airflow_zernel.backends.kubernetes.resources import CONFIG_MAPS, Object, dig, reference
+from airflow_zernel.core.errors import Conflict, Refused
+from airflow_zernel.core.record import RETENTION, Record
+
+FILE = "record.json"
+# More than the one record that a submission adds, and few enough to add nothing to its time.
+PRUNED_AT_ONCE = 5
+
+
+class Store:
+    def __init__(self, client: Client, namespace: str) -> None:
+        self._client, self._namespace = client, namespace
+
+    async def read(self, slot: str) -> Record | None:
+        stored = await self._client.get(CONFIG_MAPS, self._namespace, slot)
+        return _load(stored) if stored else None
+
+    async def owner(self, record: Record) -> Object | None:
+        """A reference to the stored record, unless that is gone or says that this generation is over."""
+        stored = await self._client.get(CONFIG_MAPS, self._namespace, record.slot)
+        if not stored:
+            return None
+        now = _load(stored)
+        return None if now.stop or now.verdict or now.generation != record.generation else reference(stored)
+
+    async def write(self, record: Record) -> Record:
+        body = _dump(record)
+        if record.revision is None:
+            stored = await self._client.create(CONFIG_MAPS, self._namespace, body)
+        else:
+            try:
+                stored = await self._client.call("PUT", CONFIG_MAPS.path(self._namespace, record.slot), body)
+            except NotFound:
+                raise Conflict(f"The record of {record.slot} has been deleted.") from None
+        return record.but(revision=stored["metadata"]["resourceVersion"])
+
+    async def all(self, deployment: str) -> list[Record]:
+        return [_load(each) for each in await self._client.list(CONFIG_MAPS, self._namespace, _of(deployment))]
+
+    async def forget(self, slot: str, revision: str | None) -> None:
+        with suppress(Conflict):
+            await self._client.delete(CONFIG_MAPS, self._namespace, slot, revision=revision)
+
+    async def prune(self, deployment: str) -> None:
+        selector = f"{_of(deployment)},{names.EXPIRES}<{int(time.time())}"
+        expired = await self._client.list(CONFIG_MAPS, self._namespace, selector, only_metadata=True)
+        for each in expired[:PRUNED_AT_ONCE]:
+            await self.forget(each["metadata"]["name"], each["metadata"]["resourceVersion"])
+
+
+def _of(deployment: str) -> str:
+    return f"{names.PART}=record,{names.DEPLOYMENT}={names.label_value(deployment)}"
+
+
+def _dump(record: Record) -> Object:
+    metadata = {"name": record.slot, "resourceVersion": record.revision, **names.job_metadata(record)}
+    metadata["labels"][names.PART] = "record"
+    if record.verdict:
+        metadata["labels"][names.EXPIRES] = str(int(record.verdict.at + RETENTION))
+    return CONFIG_MAPS.new(metadata, data={FILE: record.model_dump_json()})
+
+
+def _load(stored: Object) -> Record:
+    metadata = stored["metadata"]
+    try:
+        return Record.model_validate_json(dig(stored, "data", FILE) or "").but(revision=metadata["resourceVersion"])
+    except ValidationError:
+        raise Refused(
+            f"The ConfigMap {metadata['namespace']}/{metadata['name']} is not a record that this version of "
+            "airflow-zernel can read. If a newer one wrote it, upgrade this part of Airflow too."
+        ) from None
