@@ -38,12 +38,15 @@ class Demo:
     def start(self, **options):
         self.submit(**options)
         both = {"Master": {"active": 1}, "Worker": {"active": 1}}
-        wait_until(lambda: self.status()[1] == both, "both pods to run", 120)
+        wait_until(lambda: self.status()[1] == both, lambda: f"both pods to run: {self.status()}", 120)
 
     def status(self):
         status = self.cluster.get("PyTorchJob", "demo", self.namespace).get("status", {})
         conditions = [f"{each['type']}={each['status']}/{each['reason']}" for each in status.get("conditions", [])]
-        return conditions, status.get("replicaStatuses")
+        counts = status.get("replicaStatuses", {})
+        for each in counts.values():
+            each.pop("selector", None)  # The recordings leave it out.
+        return conditions, counts
 
     def reaches(self, expected):
         wait_until(lambda: self.status() == expected, lambda: f"{expected}; it is {self.status()}", 120)
