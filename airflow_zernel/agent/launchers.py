@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import base64
+import json
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -19,12 +23,18 @@ class Meeting:
     address: str
     port: int
 
+    @property
+    def host(self) -> str:
+        """As it is written before a port."""
+        return f"[{self.address}]" if ":" in self.address else self.address
+
 
 @dataclass(frozen=True)
 class Launcher:
     module: str | None  # run with `python -m`; None starts one plain process a node
     flags: Callable[[Plan, Meeting], list[str]]
     reserved: tuple[str, ...] = ()  # prefixes of the flags that would fight ours
+    env: Callable[[Plan], dict[str, str]] = lambda plan: {}  # defaults, which the user's own override
 
     def objection(self, arguments: list[str]) -> str | None:
         """Say what is wrong with a user's `launcher_args`, if anything."""
@@ -37,14 +47,66 @@ class Launcher:
 
 
 def _torchrun_flags(plan: Plan, meeting: Meeting) -> list[str]:
-    address = f"[{meeting.address}]" if ":" in meeting.address else meeting.address
     return [
         f"--nnodes={plan.nodes}",
         f"--nproc_per_node={plan.procs_per_node}",
         f"--node_rank={meeting.node}",
-        f"--master_addr={address}",
+        f"--master_addr={meeting.host}",
         f"--master_port={meeting.port}",
     ]
+
+
+def _accelerate_flags(plan: Plan, meeting: Meeting) -> list[str]:
+    """These win over a config file, which was often written for other machines."""
+    processes = plan.nodes * plan.procs_per_node
+    return [
+        # Without this or a strategy, and on CPUs too, each node would train alone in one process.
+        *(["--multi_gpu"] if processes > 1 and not _has_strategy(plan) else []),
+        f"--num_machines={plan.nodes}",
+        f"--num_processes={processes}",
+        f"--machine_rank={meeting.node}",
+        f"--main_process_ip={meeting.host}",
+        f"--main_process_port={meeting.port}",
+        "--same_network",
+        "--rdzv_backend=static",
+        "--gpu_ids=all",  # of those that are leased
+        "--deepspeed_multinode_launcher=standard",  # the others log in to the nodes themselves
+    ]
+
+
+def _has_strategy(plan: Plan) -> bool:
+    words = [word for argument in plan.launcher_args for word in argument.split("=", 1)]
+    flags = [word.replace("-", "_") for word in words]
+    if {"__use_deepspeed", "__use_fsdp", "__use_megatron_lm"}.intersection(flags):
+        return True
+    if "__config_file" not in flags[:-1]:
+        return False
+    config = Path(plan.cwd or Path(plan.folder, "work")).expanduser() / words[flags.index("__config_file") + 1]
+    text = config.read_text("utf-8", "replace") if config.is_file() else ""  # accelerate says if it is missing
+    return bool(re.search(r"^[^#\n]*distributed_type\W+(DEEPSPEED|FSDP|MEGATRON_LM)", text, re.MULTILINE))
+
+
+def _accelerate_env(plan: Plan) -> dict[str, str]:
+    """It joins processes that have no GPU only when told that they are meant to have none."""
+    return {} if plan.gpus_per_node else {"ACCELERATE_USE_CPU": "true"}
+
+
+def _deepspeed_flags(plan: Plan, meeting: Meeting) -> list[str]:
+    """For its launcher of one node. The `deepspeed` command would log in to the others itself."""
+    world = {f"node-{index}": _deepspeed_devices(plan) for index in range(plan.nodes)}
+    return [
+        f"--world_info={base64.urlsafe_b64encode(json.dumps(world).encode()).decode()}",
+        f"--node_rank={meeting.node}",
+        f"--master_addr={meeting.address}",
+        f"--master_port={meeting.port}",
+    ]
+
+
+def _deepspeed_devices(plan: Plan) -> list[str]:
+    """It starts a process for each item, and overwrites CUDA_VISIBLE_DEVICES with the items, joined by commas."""
+    visible = {**plan.env, **plan.node_env}.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(plan.gpus_per_node))))
+    devices = visible.split(",", plan.procs_per_node - 1) if visible else []
+    return devices + ["-1"] * (plan.procs_per_node - len(devices))  # CUDA reads no further than a -1
 
 
 LAUNCHERS = {
@@ -53,6 +115,20 @@ LAUNCHERS = {
         _torchrun_flags,
         ("--nnodes", "--nproc", "--node-rank", "--master-", "--rdzv-backend", "--rdzv-endpoint", "--standalone",
          "--max-restarts", "--module", "--no-python", "--run-path"),
+    ),
+    "accelerate": Launcher(
+        "accelerate.commands.launch",
+        _accelerate_flags,
+        ("--num-machines", "--num-processes", "--machine-rank", "--main-process-", "--multi-gpu", "--cpu", "--gpu-ids",
+         "--rdzv-backend", "--max-restarts", "--module", "-m", "--no-python", "--mpirun", "--deepspeed-multinode",
+         "--deepspeed-hostfile", "--deepspeed-inclusion", "--deepspeed-exclusion"),
+        _accelerate_env,
+    ),
+    "deepspeed": Launcher(
+        "deepspeed.launcher.launch",
+        _deepspeed_flags,
+        ("--world-info", "--node-rank", "--master-", "--num-", "--hostfile", "-H", "--include", "--exclude",
+         "--launcher", "--no-ssh", "--module", "--no-python"),
     ),
     "direct": Launcher(None, lambda plan, meeting: []),
 }  # fmt: skip

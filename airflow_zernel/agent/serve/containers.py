@@ -38,9 +38,10 @@ class Container(NamedTuple):
         run = [self.engine, "run", *flags, *self.arguments, self.image, *inside[1:]]
         return ["sh", "-c", _KEEPER, "zernel-container", self.name, *run]
 
-    def device_names(self, gpus: list[Gpu]) -> list[str]:
+    @property
+    def hides_gpus(self) -> bool:
         """Docker and Podman show a container only its own cards, and so number them afresh."""
-        return [gpu.name if self.engine == "apptainer" else gpu.uuid or str(n) for n, gpu in enumerate(gpus)]
+        return self.engine != "apptainer"
 
     def remove(self) -> bool:
         """Say whether it is surely gone. Apptainer has no daemon, and its containers end with their processes."""

@@ -3,7 +3,7 @@
 agents/<digest>.pyz
 code/<digest>.tgz
 records/<slot>.json
-jobs/<slot>/<generation>-<node>/
+jobs/<slot>/<generation>-<node>-<submission>/
 """
 
 from __future__ import annotations

@@ -35,6 +35,7 @@ class Jobs:
 
     def start(
         self,
+        name: str,
         plan: dict[str, Any],
         secrets: dict[str, str],
         token: str,
@@ -45,7 +46,7 @@ class Jobs:
     ) -> Link | None:
         """Return the link that the node has, whoever started it, or None if it will never run."""
         slot, generation, wanted = plan["job"], plan["generation"], plan["gpus_per_node"]
-        node = self._node(slot, generation, plan["node"])
+        node = Node(self.folder / slot / name)
         bundle = self._bundles.path(code) if code else None
         order = Order(plan, secrets, token, bundle, Container(*container) if container else None, loopback)
         with node.deciding():
@@ -65,15 +66,15 @@ class Jobs:
             finally:
                 release(leases)
 
-    def stop(self, slot: str, generation: int, index: int) -> None:
-        node = self._node(slot, generation, index)
+    def stop(self, slot: str, name: str) -> None:
+        node = Node(self.folder / slot / name)
         node.stop()
-        self._gpus.release(f"{slot}-{generation}")
+        self._gpus.release(f"{slot}-{_generation(node.folder)}")
         self._changes.wake(node)
 
-    def watch(self, slot: str, generation: int, index: int, offset: int, known: Sight | None) -> Reply:
+    def watch(self, slot: str, name: str, offset: int, known: Sight | None) -> Reply:
         """Answer as soon as the node has printed past `offset`, or looks other than `known`."""
-        node, deadline = self._node(slot, generation, index), time.monotonic() + POLL_SECONDS
+        node, deadline = Node(self.folder / slot / name), time.monotonic() + POLL_SECONDS
         while True:
             signature, sight = node.signature(), node.look()
             data, more = node.output(offset, ended=sight["state"] == "ended")
@@ -113,9 +114,6 @@ class Jobs:
             return [Node(folder) for folder in (self.folder / slot).glob("[0-9]*-[0-9]*")]
         except FileNotFoundError:
             return []
-
-    def _node(self, slot: str, generation: int, index: int) -> Node:
-        return Node(self.folder / slot / f"{generation}-{index}")
 
 
 def _generation(folder: Path) -> int:

@@ -43,6 +43,11 @@ class Sight(TypedDict):
     loss: str | None  # why it ended without a last status: lease, reboot, disk, container or agent
 
 
+def folder_name(generation: int, index: int, submitted: float) -> str:
+    """Generations start again at 1 once a record is forgotten, and must not find an old job's result in their place."""
+    return f"{generation}-{index}-{int(submitted * 1000):x}"
+
+
 class Node:
     def __init__(self, folder: Path) -> None:
         self.folder = folder

@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.agent import network
 from airflow_zernel.agent.launchers import LAUNCHERS
-from airflow_zernel.agent.serve.starting import listen
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -108,7 +107,7 @@ def _run(command: list[str], **options: Any) -> subprocess.CompletedProcess[str]
 
 def await_calls(interface: str | None) -> dict[str, Any]:
     """Listen for a short while, as node 0 will. The greeting tells this host from another with the same address."""
-    listener, greeting = listen(), uuid.uuid4().hex
+    listener, greeting = network.listen(0), uuid.uuid4().hex
     listener.settimeout(3 * DIAL_SECONDS)
 
     def answer() -> None:

@@ -45,7 +45,7 @@ def start_agent(node: Node, order: Order, leases: list[Lease], zipapp: bytes, on
         if not order.container:
             plan["held_fds"] = list(inherited)
         if plan["node"] == 0 and plan["nodes"] > 1:
-            listener = stack.enter_context(listen(order.loopback))
+            listener = stack.enter_context(_listen(order.loopback))
             plan["link_port"] = listener.getsockname()[1]
             plan["leader"] = ["127.0.0.1"] if order.loopback else network.addresses(plan["interface"])
             if order.container:  # an engine passes no socket on, so the agent binds the port again
@@ -74,11 +74,8 @@ def start_agent(node: Node, order: Order, leases: list[Lease], zipapp: bytes, on
     return link
 
 
-def listen(loopback: bool = False) -> socket.socket:
-    """On a free port."""
-    if not loopback and socket.has_dualstack_ipv6():
-        return socket.create_server(("", 0), family=socket.AF_INET6, dualstack_ipv6=True, backlog=1024)
-    return socket.create_server(("127.0.0.1" if loopback else "", 0), backlog=1024)
+def _listen(loopback: bool) -> socket.socket:
+    return socket.create_server(("127.0.0.1", 0), backlog=1024) if loopback else network.listen(0)
 
 
 def _completed(node: Node, order: Order, gpus: list[Gpu]) -> dict[str, Any]:
@@ -90,7 +87,10 @@ def _completed(node: Node, order: Order, gpus: list[Gpu]) -> dict[str, Any]:
         "stop_file": str(node.stop_file),
     }
     if gpus:
-        names = order.container.device_names(gpus) if order.container else [gpu.name for gpu in gpus]
+        # Some libraries take only numbers. In this order, they are nvidia-smi's.
+        numbered = plan["env"].get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        numbers = range(len(gpus)) if order.container and order.container.hides_gpus else [gpu.number for gpu in gpus]
+        names = [gpu.uuid if gpu.uuid and not numbered else str(number) for gpu, number in zip(gpus, numbers)]
         plan["node_env"] = {"CUDA_VISIBLE_DEVICES": ",".join(names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     elif "CUDA_VISIBLE_DEVICES" not in plan["env"]:
         plan["node_env"] = {"CUDA_VISIBLE_DEVICES": ""}  # frameworks take any card they see, leased or not

@@ -7,21 +7,19 @@ import random
 import shlex
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from airflow_zernel.agent.serve.node import Link, folder_name
 from airflow_zernel.backends.hosts import preflight, shipping, watching
 from airflow_zernel.backends.hosts.ledger import Ledger
 from airflow_zernel.backends.hosts.placing import Placer
-from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
+from airflow_zernel.backends.hosts.pool import Pool, at_once
 from airflow_zernel.backends.hosts.target import LocalTarget, Options, SSHTarget
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.bundle import Bundle
-from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.errors import BadSpec, Unreachable
 from airflow_zernel.core.facts import Lines, Node, Snapshot
 from airflow_zernel.core.record import RETENTION, Record
-
-if TYPE_CHECKING:
-    from airflow_zernel.agent.serve.node import Link
 
 QUEUE_POLL_SECONDS = 2
 
@@ -35,7 +33,6 @@ class HostsBackend:
         self._options = target if isinstance(target, Options) else Options()
         self._ledger = Ledger(pool)
         self._placer = Placer(pool, self._options, target.python, one_machine=self._local)
-        self._stopped: set[str] = set()
 
     @property
     def target(self) -> dict[str, Any]:
@@ -71,7 +68,7 @@ class HostsBackend:
     async def check(self, record: Record, say: Say) -> None:
         self._validate(record)
         for warning in self._warnings:
-            say(warning)
+            say(f"WARNING: {warning}")
         if record.spec.image and not self._options.container:
             say(f"image is unused: {'a local job' if self._local else 'without container=, the job'} has no container.")
         needed = self._placer.hosts_needed(record)
@@ -115,21 +112,24 @@ class HostsBackend:
     def watch(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
         if not record.hosts:
             return self._watch_for_room(record)
-        return watching.watch(self._pool, record, lambda: record.stop is not None or record.name in self._stopped)
+        return watching.watch(self._pool, record)
 
     async def stop(self, record: Record) -> None:
-        """A node that is reached tells its peers. The others also get word from `watch`, when they answer again."""
-        self._stopped.add(record.name)
-        where = {"slot": record.slot, "generation": record.generation}
-        hosts = enumerate(record.hosts or ())
-        told = await at_once({str(n): self._pool.ask(name, "jobs.stop", **where, index=n) for n, name in hosts})
+        """Tell every node that can be reached, and only then raise for the others."""
+        nodes = {
+            folder_name(record.generation, n, record.created_at): host for n, host in enumerate(record.hosts or ())
+        }
+        told = await at_once(
+            {name: self._pool.ask(host, "jobs.stop", slot=record.slot, name=name) for name, host in nodes.items()}
+        )
         await self._placer.release(record.name)
-        _require_any(told)
+        if told.missing:  # even a refusal, as of a full disk: the node's peers may stop it, so go on watching
+            raise Unreachable(str(told.error()))
 
     async def remove(self, record: Record, *, keep_code: bool = False) -> None:
         """Code stays for the next job that ships the same, and is pruned by age, as is what a silent host keeps."""
         hosts = [*(record.hosts or ()), *self._pool.names]
-        _require_any(await self._pool.ask_all(hosts, "jobs.remove", slot=record.slot, generation=record.generation))
+        await self._pool.ask_all(hosts, "jobs.remove", slot=record.slot, generation=record.generation)
 
     async def close(self) -> None:
         try:
@@ -166,6 +166,7 @@ class HostsBackend:
         started: Link | None = await self._pool.ask(
             record.hosts[index],
             "jobs.start",
+            name=folder_name(record.generation, index, record.created_at),
             plan=asdict(plan),
             secrets=dict(secrets),
             token=link["token"],
@@ -177,19 +178,10 @@ class HostsBackend:
         return started
 
     async def _watch_for_room(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
-        shown = None
+        shown, nodes = None, tuple(Node(index, "queued") for index in range(record.spec.nodes))
         while True:
-            if record.stop or record.name in self._stopped:
-                snapshot = Snapshot(tuple(Node(index, "ended") for index in range(record.spec.nodes)))
-            else:
-                waiting = (await self._placer.survey(record)).waiting
-                nodes = tuple(Node(index, "queued") for index in range(record.spec.nodes))
-                snapshot = Snapshot(nodes, waiting, has_room=waiting is None)
+            waiting = (await self._placer.survey(record)).waiting
+            snapshot = Snapshot(nodes, waiting, has_room=waiting is None)
             if snapshot != shown:
                 yield (shown := snapshot)
             await asyncio.sleep(QUEUE_POLL_SECONDS * random.uniform(0.5, 1))
-
-
-def _require_any(answers: Answers[Any]) -> None:
-    if answers.missing and not answers.given:
-        raise answers.error()

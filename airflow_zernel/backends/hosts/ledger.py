@@ -21,9 +21,11 @@ class Ledger:
 
     async def read(self, slot: str, nodes: int | None) -> Record | None:
         answers = await self._copies("records.read", slot)
-        if nodes and len(answers.missing) >= nodes and not self._pool.is_majority(answers.given):
-            raise answers.error("Too few hosts answer to rule out that this task has a job already.")
-        return _record(_newest(answers))
+        record = _record(_newest(answers))
+        is_sure = self._pool.is_majority(answers.given) or len(answers.missing) < (nodes or 1)
+        if not is_sure and (nodes or record is None):
+            raise answers.error("Too few hosts answer to tell whether this task has a job.")
+        return record
 
     async def records(self, deployment: str) -> list[Record]:
         answers = await self._pool.ask_all(self._pool.names, "records.all", deployment=deployment)

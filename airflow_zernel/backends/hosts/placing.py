@@ -6,7 +6,7 @@ import asyncio
 import random
 import time
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
@@ -94,11 +94,10 @@ class Placer:
     async def _report(self, name: str, record: Record) -> Report:
         inspection = await self._inspect(name, record)
         problems, warnings, needed = inspection["problems"], inspection["warnings"], self._gpus_needed(record)
+        if not needed:
+            await self._pool.ask(name, "records.peek", slot=record.slot)  # it may have gone down since
+            return Report(problems, warnings)
         try:
-            # Also when no GPU is needed, as it shows that the host still answers.
-            await self._pool.ask(name, "jobs.clear", slot=record.slot, generation=record.generation - 1)
-            if not needed:
-                return Report(problems, warnings)
             gpus = await self._pool.ask(name, "gpus.count", job=record.name, allowed=self._options.gpus)
         except Refused as error:
             return Report([*problems, str(error).removeprefix(f"{name}: ")], warnings)
@@ -111,9 +110,11 @@ class Placer:
         return Report(problems, warnings, taken=f"of {gpus['total']} GPUs, {taken}")
 
     async def _inspect(self, name: str, record: Record) -> Any:
-        plan = asdict(record.plan(python=self._python, interface=self._options.interface)) | {"files": {}}
+        plan = asdict(replace(record.plan(python=self._python, interface=self._options.interface), files={}))
         when, inspected, inspection = self._inspections.get(name, (0, None, None))
         if inspected != plan or time.monotonic() - when > INSPECTION_SECONDS:
+            if record.generation > 1:  # the host may have been away when the last one was stopped
+                await self._pool.ask(name, "jobs.clear", slot=record.slot, generation=record.generation - 1)
             inspection = await self._pool.ask(name, "preflight.inspect", plan=plan, engine=self._options.container)
             self._inspections[name] = time.monotonic(), plan, inspection
         return inspection

@@ -22,9 +22,9 @@ def judge(survey: Survey, needed: int, say: Say) -> list[str]:
         heading = f"The job needs {needed} host{'s' * (needed > 1)}, and {len(fit)} can run it."
         raise Refused("\n".join([heading, *shortfalls]))
     for shortfall in shortfalls:
-        say(f"Not using {shortfall}")
+        say(f"WARNING: not using {shortfall}")
     for warning in _grouped((name, warning) for name in fit for warning in reports[name].warnings):
-        say(warning)
+        say(f"WARNING: {warning}")
     return fit
 
 

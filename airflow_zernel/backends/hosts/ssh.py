@@ -170,10 +170,13 @@ class _Attempt(asyncssh.SSHClient):
         if self._login.key or self._login.look_for_keys:
             return await asyncssh.connect(**options)
         # asyncssh uses an agent only together with the keys in ~/.ssh.
-        agent = asyncssh.SSHAgentClient(os.environ.get("SSH_AUTH_SOCK", ""))
-        async with agent:
-            keys = await agent.get_keys() if os.path.exists(os.environ.get("SSH_AUTH_SOCK", "")) else []  # noqa: ASYNC240
+        agent, keys = asyncssh.SSHAgentClient(os.environ.get("SSH_AUTH_SOCK", "")), None
+        try:
+            with contextlib.suppress(ValueError):  # there is no agent
+                keys = await agent.get_keys()
             return await asyncssh.connect(**options, client_keys=keys or None, agent_path=None)
+        finally:
+            agent.close()
 
     def _options(self) -> dict[str, Any]:
         login, address = self._login, self._address

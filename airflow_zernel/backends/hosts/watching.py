@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
-from typing import TYPE_CHECKING
+from collections.abc import AsyncGenerator, Iterator
 
+from airflow_zernel.agent.serve.node import Sight, folder_name
 from airflow_zernel.backends.hosts.pool import Pool
 from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.facts import Fault, Lines, Node, Presence, Snapshot, parse_event
 from airflow_zernel.core.record import Record
-
-if TYPE_CHECKING:
-    from airflow_zernel.agent.serve.node import Sight
 
 RETRY_SECONDS = 0.5
 # A node that prints steadily is asked no more often than this.
@@ -32,8 +28,8 @@ _FAULTS = {
 }
 
 
-async def watch(pool: Pool, record: Record, is_stopped: Callable[[], bool]) -> AsyncGenerator[Snapshot | Lines, None]:
-    watchers = [_Watcher(pool, record, index, is_stopped) for index in range(record.spec.nodes)]
+async def watch(pool: Pool, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
+    watchers = [_Watcher(pool, record, index) for index in range(record.spec.nodes)]
     polls = {asyncio.create_task(watcher.poll()): watcher for watcher in watchers}
     shown: Snapshot | None = None
     try:
@@ -58,11 +54,11 @@ async def watch(pool: Pool, record: Record, is_stopped: Callable[[], bool]) -> A
 
 
 class _Watcher:
-    def __init__(self, pool: Pool, record: Record, index: int, is_stopped: Callable[[], bool]) -> None:
+    def __init__(self, pool: Pool, record: Record, index: int) -> None:
         assert record.hosts
-        self._pool, self._record, self._is_stopped = pool, record, is_stopped
+        self._pool, self._record = pool, record
         self._host, self._stream = record.hosts[index], f"{record.generation}-{index}"
-        self._where = {"slot": record.slot, "generation": record.generation, "index": index}
+        self._where = {"slot": record.slot, "name": folder_name(record.generation, index, record.created_at)}
         mark = record.cursor.get(self._stream)
         self._offset = int(mark.position) if mark and mark.position else 0
         self._known: Sight | None = None
@@ -74,9 +70,6 @@ class _Watcher:
     async def poll(self) -> tuple[Sight, bytes] | Refused | Unreachable:
         await asyncio.sleep(self._pause)
         try:
-            if self._known is None and self._is_stopped():  # the host may have been away when the stop came
-                with contextlib.suppress(Refused):
-                    await self._pool.ask(self._host, "jobs.stop", **self._where)
             arguments = {**self._where, "offset": self._offset, "known": self._known}
             sight, data = await self._pool.request(self._host, "jobs.watch", arguments)
             if sight["state"] == "absent" and (self._record.started or self.node.status):
