@@ -1,0 +1,97 @@
+"""What a worker tells the rest of Airflow about its job: the Training tab, links, asset events and metrics."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
+
+from airflow.sdk import Asset, BaseHook
+from airflow.sdk.definitions.asset import AssetRef
+
+from airflow_zernel.core.backend import Say
+from airflow_zernel.core.record import Diagnosis, Record
+from airflow_zernel.links import DASHBOARD, is_web_address
+from airflow_zernel.runtime import identity, outcome
+from airflow_zernel.runtime.board import Board, ask_from_worker
+from airflow_zernel.runtime.view import View
+
+if TYPE_CHECKING:
+    from airflow.sdk import BaseOperator, Context
+
+PLACEHOLDER = re.compile(r"\{(job|namespace|dag_id|task_id|run_id|from|to)\}")
+
+
+class Publicity:
+    def __init__(self, operator: BaseOperator, context: Context, say: Say) -> None:
+        self._operator, self._context, self._say = operator, context, say
+        ti = context["ti"]
+        self.board = Board(identity.task_of(ti, ""), identity.attempt_of(ti), say, ask_from_worker)
+
+    def show(self, record: Record) -> None:
+        """The job has been submitted, adopted or taken up again."""
+        url = self._dashboard(record)
+
+        def edit(view: View) -> None:
+            view.see(record, None, time.time())
+            view.link(DASHBOARD.kind, url)
+
+        asyncio.run(self.board.change(edit))
+
+    def show_failure(self, diagnosis: Diagnosis) -> None:
+        asyncio.run(self.board.change(lambda view: view.fail(diagnosis)))
+
+    def conclude(self, record: Record) -> None:
+        """The job has its verdict, or is being left to run on its own."""
+        self.show(record)
+        summary = outcome.summary(record)
+        for outlet in self._operator.outlets:
+            if isinstance(outlet, Asset | AssetRef):  # Airflow sends the events only if the task succeeds
+                extra = self._context["outlet_events"][outlet].extra
+                extra.update({name: summary[name] for name in ("job", "checkpoint", "metrics")})
+        if record.verdict:
+            _emit_metrics(record)
+
+    def _dashboard(self, record: Record) -> str:
+        conn_id = record.target.get("conn_id")
+        try:
+            pattern = conn_id and BaseHook.get_connection(conn_id).extra_dejson.get("dashboard_url")
+        except Exception:  # the backend has the same trouble, and says so
+            return ""
+        url = dashboard_url(str(pattern), record) if pattern else ""
+        if url and not is_web_address(url):
+            self._say(f"WARNING: dashboard_url in the connection {conn_id} should be an http(s) URL with no spaces.")
+        return url
+
+
+def dashboard_url(pattern: str, record: Record) -> str:
+    """`from` and `to` are as Grafana takes them, with a minute to spare on each side."""
+    values = {
+        **record.task.model_dump(),
+        "job": record.slot,
+        "namespace": record.target.get("namespace", ""),
+        "from": int(record.created_at - 60) * 1000,
+        "to": int(record.verdict.at + 60) * 1000 if record.verdict else "now",
+    }
+    return PLACEHOLDER.sub(lambda match: quote(str(values[match[1]]), safe=""), pattern.strip())
+
+
+def _emit_metrics(record: Record) -> None:
+    stats, task = _stats(), record.task
+    tags = {"dag_id": task.dag_id, "task_id": task.task_id, "target": record.target["type"], "state": record.state}
+    # As Airflow does, once more with the task in the name, for a StatsD that drops tags.
+    for suffix in ("", f".{task.dag_id}.{task.task_id}"):
+        stats.timing(f"zernel.queue_time{suffix}", timedelta(seconds=record.seconds.queued), tags=tags)
+        stats.incr(f"zernel.restarts{suffix}", len(record.restarts), tags=tags)
+        stats.gauge(f"zernel.gpu_hours{suffix}", record.gpu_hours, tags=tags)
+
+
+def _stats() -> Any:
+    try:
+        from airflow.sdk.observability.stats import Stats
+    except ImportError:  # 3.1
+        from airflow.stats import Stats
+    return Stats
