@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import exceptions as _sdk_exceptions
+from airflow.sdk._shared.secrets_masker import redact
 
 if TYPE_CHECKING or hasattr(_sdk_exceptions, "AirflowFailException"):
     from airflow.sdk.configuration import conf
@@ -44,4 +46,15 @@ __all__ = [
     "TaskDeferralTimeout",
     "TaskDeferred",
     "conf",
+    "dag_bag",
+    "redact",
 ]
+
+
+def dag_bag(bundle: Any) -> Any:
+    """Parse a bundle's DAG files."""
+    try:
+        from airflow.dag_processing.dagbag import BundleDagBag
+    except ImportError:  # 3.1
+        return importlib.import_module("airflow.models.dagbag").DagBag(bundle.path, bundle_path=bundle.path)
+    return BundleDagBag(dag_folder=bundle.path, bundle_path=bundle.path, bundle_name=bundle.name)

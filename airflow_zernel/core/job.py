@@ -46,6 +46,11 @@ class Job:
             raise _superseded(slot, record)
         return cls(backend, record, say)
 
+    @property
+    def needs_cleaning(self) -> bool:
+        cleanup, state = self.record.spec.cleanup, self.record.state
+        return not self.record.removed and (cleanup == "always" or (cleanup == "on_success" and state == "succeeded"))
+
     async def ask(self, call: Callable[[], Awaitable[T]]) -> T:
         return await patiently(call, self.say)
 
@@ -77,9 +82,15 @@ class Job:
 
     async def clean_up(self) -> None:
         """Remove what a finished job left, as far as `cleanup` allows. The record stays, with its verdict."""
-        record, cleanup = self.record, self.record.spec.cleanup
-        if cleanup == "always" or (cleanup == "on_success" and record.state == "succeeded"):
+        if self.needs_cleaning:
             await self.remove()
+        else:
+            await self.sweep()
+
+    async def sweep(self) -> None:
+        """A controller's verdict can leave pods running, such as parameter servers. An agent's cannot."""
+        if self.record.verdict and self.record.spec.manifest and not self.record.removed:
+            await self.ask(lambda: self.backend.stop(self.record))
 
     async def remove(self) -> None:
         if self.record.verdict and not self.record.removed:

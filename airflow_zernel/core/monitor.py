@@ -42,7 +42,8 @@ class Monitor:
             if record.hosts is not None and not (record.started or record.stop):
                 return
             if await _Watch(self._job, self._storage, self._observer).run():
-                return
+                break
+        await self._job.sweep()
 
     async def halt(self, reason: Diagnosis) -> None:
         """Stop the job for good, and wait until that is confirmed."""

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseOperator
 
 from airflow_zernel.compat import AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
+from airflow_zernel.links import LINKS
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_zernel.core.backend import Say
+    from airflow_zernel.core.backend import Backend, Say
     from airflow_zernel.core.spec import Spec
     from airflow_zernel.runtime.shift import Shift
 
@@ -22,11 +23,21 @@ class JobOperator(BaseOperator):
     target: Any
     deferrable: bool | None
     no_retry_on: Collection[str]
+    operator_extra_links = LINKS
     _shift: Shift | None = None
+
+    @property
+    def _dag_folder(self) -> Path:
+        return Path(self.dag.fileloc).parent if self.has_dag() else Path.cwd()
 
     def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
         """Return the spec, and the files to ship by their names in the bundle."""
         raise NotImplementedError
+
+    def _backend(self) -> Backend:
+        from airflow_zernel.runtime.targets import backend_for
+
+        return backend_for(self.target, self._dag_folder)
 
     def execute(self, context: Context) -> dict[str, Any]:
         return self._on_shift(context, lambda shift: shift.begin())

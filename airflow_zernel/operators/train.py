@@ -94,5 +94,4 @@ class ZernelTrainOperator(JobOperator):
         from airflow_zernel.runtime.code import gather
 
         given = {name: value for name in SPEC_FIELDS if (value := getattr(self, name)) is not None}
-        dag_folder = Path(self.dag.fileloc).parent if self.has_dag() else Path.cwd()
-        return gather(Spec.from_arguments(given), self.code, dag_folder, scratch, say)
+        return gather(Spec.from_arguments(given), self.code, self._dag_folder, scratch, say)

@@ -21,19 +21,19 @@ OVER = frozenset({None, "success", "failed", "skipped", "upstream_failed", "remo
 
 def deployment_id() -> str:
     """Staging and production share DAG and run ids, so each Airflow gets an id of its own."""
-    while not (known := conf.get("zernel", "deployment_id", fallback="") or _stored_id()):
+    while not (known := known_deployment_id()):
         began = time.monotonic()
-        if _stored_id():
+        if known_deployment_id():
             continue
         # Variables have no compare-and-swap. Tasks that race here all write, then outwait each other's writes,
         # and so all read the last.
         Variable.set(DEPLOYMENT_VARIABLE, uuid.uuid4().hex, "Names this Airflow's training jobs. Do not change it.")
         time.sleep(SETTLING_SECONDS + 3 * (time.monotonic() - began))
-    return str(known)
+    return known
 
 
-def _stored_id() -> str | None:
-    return Variable.get(DEPLOYMENT_VARIABLE, default=None) or None
+def known_deployment_id() -> str | None:
+    return conf.get("zernel", "deployment_id", fallback="") or Variable.get(DEPLOYMENT_VARIABLE, default=None) or None
 
 
 def task_of(ti: Any, deployment: str) -> Task:

@@ -13,15 +13,15 @@ from typing import TYPE_CHECKING, Any
 from airflow_zernel.compat import AirflowTaskTimeout, TaskDeferred
 from airflow_zernel.core import submission
 from airflow_zernel.core.backend import Backend
-from airflow_zernel.core.bundle import pack
 from airflow_zernel.core.decide import EXECUTION_TIMEOUT
 from airflow_zernel.core.errors import BadSpec, Refused, Superseded, ZernelError
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.record import Diagnosis, Record
-from airflow_zernel.runtime import identity, outcome, secrets, targets
+from airflow_zernel.runtime import drafts, identity, outcome, secrets, targets
 from airflow_zernel.runtime.logs import say_to
 from airflow_zernel.runtime.loop import Interrupted, WorkerLoop
+from airflow_zernel.runtime.publicity import Publicity
 from airflow_zernel.triggers.job import ZernelJobTrigger
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class Shift:
         self._operator, self._context, self._ti = operator, context, context["ti"]
         self._attempt = identity.attempt_of(self._ti)
         self._say = say_to(operator.log)
+        self._publicity = Publicity(operator, context, self._say)
         self._loop = WorkerLoop()
         self._backend: Backend | None = None
         self._job: Job | None = None
@@ -51,7 +52,7 @@ class Shift:
         """`slot` and `target` are None if Airflow resumes the task without its trigger's word."""
 
         def reopen() -> Job:
-            self._backend = targets.backend_for(target or self._operator.target)
+            self._backend = targets.backend_for(target) if target else self._operator._backend()
             name = slot or identity.task_of(self._ti, identity.deployment_id()).slot
             self._job = self._loop.run(Job.open(self._backend, name, self._attempt, self._say))
             if trouble and not self._job.record.verdict:
@@ -75,29 +76,16 @@ class Shift:
             self._loop.close()
 
     def _submit(self) -> Job:
-        operator, began = self._operator, time.time()
+        task = identity.task_of(self._ti, identity.deployment_id())
         with tempfile.TemporaryDirectory(prefix="zernel-") as scratch:
-            spec, members = operator._describe(self._context, Path(scratch), self._say)
-            backend = self._backend = targets.backend_for(operator.target)
+            draft = drafts.draw_up(self._operator, self._context, task, self._attempt, Path(scratch), self._say)
+            self._backend, spec = draft.backend, draft.record.spec
             secrets.resolve(spec.secrets)
-            bundle = pack(members, Path(scratch, "bundle.tar.gz"), backend.code_limit) if members else None
-            draft = Record(
-                task=identity.task_of(self._ti, identity.deployment_id()),
-                owner=self._attempt,
-                spec=spec,
-                target=backend.target,
-                code=bundle.digest if bundle else None,
-                created_at=began,
-                phase_since=began,
-                deadline=began + operator.execution_timeout.total_seconds() if operator.execution_timeout else None,
-                lost_after=backend.lost_after,
-            )
-            backend.plan(draft)  # raises for what this target cannot run
             if spec.log_url:
-                targets.check_log_url(spec.log_url, draft.slot)
-            job = self._job = self._loop.run(submission.take_slot(backend, draft, self._say))
+                targets.check_log_url(spec.log_url, task.slot)
+            job = self._job = self._loop.run(submission.take_slot(draft.backend, draft.record, self._say))
             if not job.record.staged:
-                self._loop.run(submission.stage(job, bundle))
+                self._loop.run(submission.stage(job, draft.bundle))
         return job
 
     def _carry_on(self, job: Job) -> dict[str, Any]:
@@ -105,15 +93,21 @@ class Shift:
             if not (job.record.started or job.record.stop):
                 self._loop.run(submission.launch(job, secrets.resolve(job.record.spec.secrets)))
             if job.record.started and not job.record.spec.wait_for_completion:
+                self._publicity.conclude(job.record)
                 return outcome.summary(job.record)
+            self._publicity.show(job.record)
             if self._operator.deferrable is not False and job.record.target["type"] != "local":
                 self._defer(job.record)
-            self._loop.run(Monitor(job, targets.storage).follow())
+            self._loop.run(self._monitor(job).follow())
 
         self._clean_up(job)
+        self._publicity.conclude(job.record)
         if job.record.verdict.diagnosis:
             raise self._failure(job.record.verdict.diagnosis)
         return outcome.summary(job.record)
+
+    def _monitor(self, job: Job) -> Monitor:
+        return Monitor(job, targets.storage, self._publicity.board)
 
     def _defer(self, record: Record) -> None:
         # Airflow would refuse to defer a task that was stopped meanwhile, and then call none of our code.
@@ -166,7 +160,7 @@ class Shift:
     def _halt(self, job: Job, reason: Diagnosis) -> None:
         self._say(f"Stopping job {job.record.name}. {reason.message}")
         try:
-            self._loop.run(Monitor(job, targets.storage).halt(reason), timeout=job.record.longest_stop)
+            self._loop.run(self._monitor(job).halt(reason), timeout=job.record.longest_stop)
         except (ZernelError, asyncio.TimeoutError) as error:
             self._say(f"WARNING: the stop is not confirmed. Check with `airflow-zernel list`. {error}")
         else:
@@ -182,4 +176,5 @@ class Shift:
     def _failure(self, diagnosis: Diagnosis) -> Exception:
         failure = outcome.failure(diagnosis, self._operator.no_retry_on or ())
         self._ti.xcom_push("diagnosis", failure.diagnosis)
+        self._publicity.show_failure(diagnosis)
         return failure

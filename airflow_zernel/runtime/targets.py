@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any
 
 from asgiref.sync import sync_to_async
@@ -11,7 +12,7 @@ from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec
 
 
-def backend_for(target: Any) -> Backend:
+def backend_for(target: Any, dag_folder: Path | None = None) -> Backend:
     """This blocks: it imports a client library, and reads connections and files."""
     kind = target.get("type") if isinstance(target, dict) else None
     try:
@@ -26,7 +27,7 @@ def backend_for(target: Any) -> Backend:
         if kind == "kubernetes":
             from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
 
-            return ZernelKubernetesHook(target.get("conn_id", "kubernetes_default")).backend(target)
+            return ZernelKubernetesHook(target.get("conn_id", "kubernetes_default")).backend(target, dag_folder)
     except AirflowNotFoundException as error:
         raise BadSpec(f"conn_id: {error}. Add the connection, or name another.") from None
     raise BadSpec(f"target: should be targets.local(), targets.ssh(...) or targets.kubernetes(...) (got {target!r}).")

@@ -17,6 +17,7 @@ from airflow_zernel.core.job import Job
 from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.runtime import identity, targets
+from airflow_zernel.runtime.board import Board
 from airflow_zernel.runtime.logs import say_to
 
 STATE_PATIENCE = 60.0
@@ -44,7 +45,7 @@ class ZernelJobTrigger(BaseTrigger):
         try:
             # Shielded, since a task that is stopped this early still needs its job to be found.
             self._opening = asyncio.create_task(self._open())
-            await Monitor(await asyncio.shield(self._opening), targets.storage).follow()
+            await _monitor(await asyncio.shield(self._opening)).follow()
         except Superseded:
             pass
         except (BadSpec, Refused) as error:
@@ -100,7 +101,7 @@ class ZernelJobTrigger(BaseTrigger):
         if state in identity.OVER or (state in ("scheduled", "queued") and live):
             job.say(f"Stopping job {job.record.name}, since its task is now {state or 'cleared or deleted'}.")
             reason = Diagnosis(cause="cancelled", message="The task was stopped in Airflow.")
-            await Monitor(job, targets.storage).halt(reason)
+            await _monitor(job).halt(reason)
             await job.clean_up()
 
     async def _task_state(self, record: Record) -> str | None:
@@ -110,3 +111,7 @@ class ZernelJobTrigger(BaseTrigger):
             return await asyncio.wait_for(asyncio.shield(identity.atask_state(record.task)), STATE_PATIENCE)
         except Exception as error:
             raise Refused(f"Airflow did not give the task's state: {error!r}") from None
+
+
+def _monitor(job: Job) -> Monitor:
+    return Monitor(job, targets.storage, Board(job.record.task, job.record.owner, job.say))

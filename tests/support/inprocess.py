@@ -1,6 +1,6 @@
 """A stand-in for Airflow's task runner, which runs the real operator in this process for a tenth of the cost.
 
-The operator, the backends and the nodes are real. What depends on a scheduler or a triggerer needs the `airflow` fixture.
+The operator, the backends and the nodes are real. For a scheduler or a triggerer, use the `airflow` fixture.
 """
 
 import json
@@ -14,6 +14,7 @@ import uuid6
 from airflow.sdk import DAG
 from airflow.sdk.exceptions import ErrorType
 from airflow.sdk.execution_time import comms, task_runner
+from airflow.sdk.execution_time.context import OutletEventAccessors
 
 from airflow_zernel import ZernelTrainOperator
 from airflow_zernel.exceptions import TrainingFailed
@@ -69,6 +70,8 @@ class Runner:
             self.variables[msg.key] = msg.value
         if isinstance(msg, comms.SetXCom):
             self._newest_try(msg.run_id).xcoms[msg.key] = msg.value
+        if isinstance(msg, comms.GetXCom):
+            return comms.XComResult(key=msg.key, value=self._newest_try(msg.run_id).xcoms.get(msg.key))
         if isinstance(msg, comms.GetTaskStates):
             newest = self._newest_try(msg.run_ids[0])
             return comms.TaskStatesResult(task_states={newest.run_id: {newest.task_id: newest.state}})
@@ -96,7 +99,7 @@ class Try:
         dag = DAG(self.dag_id)
         dag.fileloc = str(runner.folder / "dag.py")
         self.operator = operator(dag=dag, **arguments)
-        self.operator._cached_logger = self.operator._log = SimpleNamespace(
+        self.operator._cached_logger = SimpleNamespace(
             **dict.fromkeys(("debug", "info", "warning", "error"), self._note)
         )
         self._outcome = Future()
@@ -166,6 +169,7 @@ class Try:
 
     def _execute(self):
         context = {"ti": self, "task_instance": self, "task": self.operator, "run_id": self.run_id, "ds": "2030-01-02"}
+        context["outlet_events"] = self.outlet_events = OutletEventAccessors()
         try:
             self.operator.render_template_fields(context)
             self._outcome.set_result(self.operator.execute(context))

@@ -65,9 +65,13 @@ class Ssh(Site):
         self.hosts, self.names = hosts, hosts.names[:2]
         self.state_dir = f"/home/{hosts.user}/state-{secrets.token_hex(4)}"
 
-    def target(self, **options):
+    def target(self, conn_id=None, **options):
         defaults = {"hosts": self.names, "python": self.hosts.python, "state_dir": self.state_dir}
-        return targets.ssh(self.hosts.conn_id, **{**defaults, **options})
+        return targets.ssh(conn_id or self.hosts.conn_id, **{**defaults, **options})
+
+    def flags(self):
+        """What tells `airflow-zernel` to look here."""
+        return ["--ssh", self.hosts.conn_id, "--hosts", ",".join(self.names), "--state-dir", self.state_dir]
 
     def live(self):
         return [process for host in self.hosts.names for process in self.hosts.processes(host, self.gate)]
@@ -91,6 +95,18 @@ class Pods(Site):
 
     def target(self, conn_id=None, **options):
         return targets.kubernetes(conn_id or self.cluster.conn_id, namespace=self.namespace, kind=self.kind, **options)
+
+    def flags(self):
+        return ["--kubernetes", self.cluster.conn_id, "--namespace", self.namespace]
+
+    def shared_volume(self):
+        """One that all pods see: the bed's shared disk, or on any other cluster a claim of its default class."""
+        if self.cluster.on_bed:
+            return f"host:{self.cluster.shared_host_path}"
+        spec = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": "1Gi"}}}
+        claim = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "shared"}, "spec": spec}
+        self.cluster.create(claim, self.namespace)
+        return "pvc:shared"
 
     def live(self):
         pods = self.cluster.list("Pod", self.namespace)

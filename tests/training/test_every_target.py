@@ -101,4 +101,4 @@ def test_one_failed_rank_stops_the_others_and_fails_the_task_with_its_error(runn
     assert "ValueError: the batch is empty" in str(task.error)
     assert task.xcoms["diagnosis"] == task.diagnosis
     assert "[rank 1] ValueError: the batch is empty" in task.log
-    assert not site.live()
+    site.wait_until_quiet()

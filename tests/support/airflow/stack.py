@@ -81,8 +81,9 @@ class Airflow:
 
     def sql(self, statement, **values):
         """Rows of Airflow's database. Polling it costs far less than polling the API."""
-        with self._engine.connect() as connection:
-            return connection.execute(sqlalchemy.text(statement), values).all()
+        with self._engine.begin() as connection:
+            result = connection.execute(sqlalchemy.text(statement), values)
+            return result.all() if result.returns_rows else []
 
     def job_ids(self, job_type):
         return {row.id for row in self.sql("SELECT id FROM job WHERE job_type = :type", type=job_type)}

@@ -1,0 +1,59 @@
+"""Stop a job, with its stop_grace, and wait until it has ended. Its task then fails as `cancelled`."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from airflow_zernel.cli import jobs
+from airflow_zernel.cli.output import claim_stdout, show, tell
+from airflow_zernel.core.errors import Unreachable
+
+if TYPE_CHECKING:
+    from airflow_zernel.core.job import Job
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("job", help="its name, as `list` shows it")
+    parser.add_argument(
+        "--force",
+        action="store_true",
+        help="record it as ended without word from its nodes, so that the task can train again. "
+        "Only for nodes that are off for good",
+    )
+    jobs.add_target_arguments(parser)
+
+
+def run(arguments: Namespace) -> int:
+    out = claim_stdout()
+    from airflow_zernel.cli.database import task_state
+
+    async def cancel(found: list[Job]) -> None:
+        job = jobs.named(found, arguments.job)
+        await end(job, "Someone ran `airflow-zernel cancel`.", force=arguments.force)
+        show([jobs.row(job, job.record.state, task_state(job.record.task))], out, as_json=arguments.json, if_none="")
+
+    return jobs.with_jobs(arguments, cancel)
+
+
+async def end(job: Job, why: str, *, force: bool = False) -> None:
+    from airflow_zernel.core.monitor import Monitor
+    from airflow_zernel.core.record import Diagnosis, Verdict
+    from airflow_zernel.runtime.targets import storage
+
+    reason = Diagnosis(cause="cancelled", message=why)
+    if not job.record.verdict:
+        tell(f"Stopping {job.record.name}.")
+    if force:
+        await job.order_stop(reason)
+        await job.update(lambda record: record.but(verdict=record.verdict or Verdict(at=time.time(), diagnosis=reason)))
+    try:
+        await asyncio.wait_for(Monitor(job, storage).halt(reason), job.record.longest_stop)
+    except asyncio.TimeoutError:
+        raise Unreachable(
+            f"{job.record.name} was told to stop, but its nodes have not confirmed it. "
+            "If they are off for good, use `airflow-zernel cancel --force`."
+        ) from None
+    await job.clean_up()

@@ -1,0 +1,31 @@
+"""List this Airflow's jobs."""
+
+from __future__ import annotations
+
+import asyncio
+from argparse import ArgumentParser, Namespace
+from typing import TYPE_CHECKING
+
+from airflow_zernel.cli import jobs
+from airflow_zernel.cli.output import claim_stdout, show
+
+if TYPE_CHECKING:
+    from airflow_zernel.core.job import Job
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("--dag-id", help="only this DAG's")
+    jobs.add_target_arguments(parser)
+
+
+def run(arguments: Namespace) -> int:
+    out = claim_stdout()
+    from airflow_zernel.cli.database import task_state
+
+    async def list_jobs(found: list[Job]) -> None:
+        found = [job for job in found if arguments.dag_id in (None, job.record.task.dag_id)]
+        states = await asyncio.gather(*map(jobs.state_of, found))
+        rows = [jobs.row(job, state, task_state(job.record.task)) for job, state in zip(found, states, strict=True)]
+        show(rows, out, as_json=arguments.json, if_none="There are no jobs.")
+
+    return jobs.with_jobs(arguments, list_jobs)

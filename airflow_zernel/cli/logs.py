@@ -1,0 +1,82 @@
+"""Print a job's output, from its nodes."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+from typing import TYPE_CHECKING, TextIO
+
+from airflow_zernel.cli import jobs
+from airflow_zernel.cli.output import claim_stdout, tell
+from airflow_zernel.core.errors import Refused
+
+if TYPE_CHECKING:
+    from airflow_zernel.core.facts import Lines
+    from airflow_zernel.core.job import Job
+
+# A watch never ends. Once no more than a trickle comes for a while, all that was there has been read.
+WHILE_SECONDS, TRICKLE_CHARACTERS = 2.0, 200_000
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("job", help="its name, as `list` shows it")
+    parser.add_argument("--node", type=int, help="only this node's")
+    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    jobs.add_target_arguments(parser)
+
+
+def run(arguments: Namespace) -> int:
+    printer = _Printer(arguments, claim_stdout())
+    return jobs.with_jobs(arguments, lambda found: printer.print(jobs.named(found, arguments.job)))
+
+
+class _Printer:
+    def __init__(self, arguments: Namespace, out: TextIO) -> None:
+        self._arguments, self._out = arguments, out
+        self._counts: Counter[str] = Counter()
+        self._recent = 0
+        self._answered = False
+
+    async def print(self, job: Job) -> None:
+        if job.record.removed:
+            whole = f", and whole in {job.record.spec.log_dir}" if job.record.spec.log_dir else ""
+            raise Refused(f"{job.record.slot} has been cleaned up. Its output is in the task's log{whole}.")
+        reading = asyncio.create_task(self._read(job))
+        while not reading.done():
+            self._recent, answered = 0, self._answered
+            await asyncio.wait([reading], timeout=WHILE_SECONDS)
+            if answered and self._recent < TRICKLE_CHARACTERS and not self._arguments.follow:
+                reading.cancel()
+                break
+        with contextlib.suppress(asyncio.CancelledError):
+            await reading
+
+    async def _read(self, job: Job) -> None:
+        from airflow_zernel.core.facts import Snapshot
+
+        async with contextlib.aclosing(job.backend.watch(job.record.but(cursor={}))) as facts:
+            async for fact in facts:
+                self._answered = True
+                if not isinstance(fact, Snapshot):
+                    self._print_lines(fact)
+                elif all(node.presence in ("ended", "vanished") for node in fact.nodes):
+                    return
+                elif fact.waiting:
+                    tell(f"Waiting: {fact.waiting}")
+
+    def _print_lines(self, batch: Lines) -> None:
+        self._recent += sum(map(len, batch.lines))
+        if self._arguments.node not in (None, batch.node):
+            return
+        if batch.first is not None:
+            ahead = batch.first - self._counts[batch.stream]
+            self._counts[batch.stream] += max(ahead + len(batch.lines), 0)
+            batch = batch.without(max(-ahead, 0))
+            if ahead > 0:
+                tell(f"[node {batch.node}] ... {ahead} lines are no longer on the node.")
+        for line in batch.lines:
+            as_json = self._arguments.json and json.dumps({"node": batch.node, "tag": batch.tag, "line": line})
+            print(as_json or f"[{batch.tag}] {line}", file=self._out)

@@ -1,0 +1,32 @@
+"""Print for people or for scripts, and keep everything else off standard output."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any, TextIO
+
+
+def tell(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def claim_stdout() -> TextIO:
+    """Return standard output, and send all else that is written there, by Airflow or a DAG file, to standard error."""
+    sys.stdout.flush()
+    own = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1, errors="backslashreplace")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return own
+
+
+def show(rows: list[dict[str, Any]], out: TextIO, *, as_json: bool, if_none: str) -> None:
+    from tabulate import tabulate
+
+    if as_json:
+        print(json.dumps(rows, indent=2), file=out)
+    elif rows:
+        brief = [{name.upper(): value for name, value in row.items() if not isinstance(value, dict)} for row in rows]
+        print(tabulate(brief, headers="keys", tablefmt="plain", disable_numparse=True), file=out)
+    else:
+        print(if_none, file=out)

@@ -1,0 +1,45 @@
+"""Show what a task would submit, without submitting it."""
+
+from __future__ import annotations
+
+import tempfile
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from airflow_zernel.cli.output import claim_stdout, tell
+from airflow_zernel.core.errors import BadSpec
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument("dag_id")
+    parser.add_argument("task_id")
+    parser.add_argument("--run-id", help="take dates, conf and upstream outputs from this run (default: a new one)")
+    parser.add_argument("--map-index", type=int, default=0, help="which instance of an expanded task (default: 0)")
+
+
+def run(arguments: Namespace) -> int:
+    out = claim_stdout()
+    from airflow_zernel.cli import dags
+    from airflow_zernel.compat import redact
+    from airflow_zernel.core.identity import Attempt
+    from airflow_zernel.runtime import drafts, identity
+
+    task = dags.find_task(arguments.dag_id, arguments.task_id)
+    context = dags.context_for(task, arguments.run_id, arguments.map_index if task.is_mapped else -1)
+    hint = "\nUpstream outputs are known only with --run-id." if task.upstream_task_ids and not arguments.run_id else ""
+    try:
+        task.render_template_fields(context)
+    except Exception as error:  # a template can raise anything
+        raise BadSpec(f"The task's arguments do not render: {error}{hint}") from None
+
+    instance = identity.task_of(context["ti"], identity.known_deployment_id() or "")
+    attempt = Attempt(id="", try_number=1, max_tries=task.retries or 0)
+    with tempfile.TemporaryDirectory(prefix="zernel-") as scratch:
+        try:
+            draft = drafts.draw_up(context["task"], context, instance, attempt, Path(scratch), tell)
+        except BadSpec as error:
+            raise BadSpec(f"{error}{hint}") from None
+    print(redact(draft.backend.plan(draft.record)), file=out)
+    if draft.bundle:
+        tell(f"It would ship {draft.bundle.files} file(s), {draft.bundle.size:,} bytes packed.")
+    return 0

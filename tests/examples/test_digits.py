@@ -1,0 +1,39 @@
+"""The first example, through a real scheduler and triggerer, with only its settings changed."""
+
+import re
+import secrets
+
+from tests.support.sites import JOB, LOCAL, PYTORCHJOB, SSH, Pods, Ssh, on
+from tests.support.workspace import CHECKOUT
+
+EXAMPLES = CHECKOUT / "example_dags"
+
+
+def settings_for(site, train_python, tmp_path):
+    if isinstance(site, Ssh):
+        return site.target(), (2, 1), str(site.hosts.new_shared_folder().there)
+    if isinstance(site, Pods):
+        return site.target(volumes={"/models": site.shared_volume()}), (2, 1), f"/models/{secrets.token_hex(4)}"
+    return site.target(python=train_python), (1, 2), str(tmp_path)
+
+
+@on(LOCAL, SSH, JOB, PYTORCHJOB)
+def test_it_trains_to_95_percent_and_uses_the_checkpoint(airflow, site, train_python, tmp_path):
+    target, shape, models = settings_for(site, train_python, tmp_path)
+    source = (EXAMPLES / "digits_retraining.py").read_text()
+    for name, value in {"TARGET": target, "NODES, PROCESSES": shape, "IMAGE": site.image, "MODELS": models}.items():
+        source, found = re.subn(f"^{name} = .*", f"{name} = {value!r}", source, flags=re.MULTILINE)
+        assert found == 1
+    source = source.replace('@dag(schedule="@daily"', "@dag(dag_id=DAG_ID, schedule=None")
+    files = {f"digits/{file.name}": file.read_bytes() for file in (EXAMPLES / "digits").glob("*.py")}
+
+    run = airflow.write_dag(source, files).trigger().wait("success", timeout=280)
+
+    accepted, train = run.task("accept").xcom(), run.task("train")
+    assert accepted["accuracy"] >= 0.95
+    assert accepted["checkpoint"] == f"{models}/{run.run_id}/model.pt"
+    assert train.xcom("metrics")["accuracy"] == accepted["accuracy"]
+    for rank in (0, 1):
+        assert re.findall(rf"\[rank {rank}\] epoch (\d+) on 2 ranks", train.log()) == [str(n) for n in range(1, 21)]
+    assert ("Pausing task as DEFERRED" in train.log()) == (target["type"] != "local")
+    site.wait_until_clean(train.xcom("job"))

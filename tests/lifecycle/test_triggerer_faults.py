@@ -1,0 +1,76 @@
+"""Restarting, killing, freezing or replacing a triggerer stops nothing."""
+
+import time
+
+import pytest
+
+from tests.support.waiting import wait_until
+
+pytestmark = pytest.mark.exclusive
+START_TIMEOUT = 25
+
+
+def wait_for_more_lines(jobs):
+    for job, seen in [(job, max(job.numbers(), default=0)) for job in jobs]:
+        wait_until(lambda job=job, seen=seen: max(job.numbers(), default=0) > seen + 20, "more lines", timeout=120)
+
+
+def test_the_log_resumes_after_a_restart_and_loses_nothing_in_a_crash(airflow, both):
+    endless = {"LINES": 10**9, "BURST": 1}
+    for job in both:
+        job.trigger(env=endless, start_timeout=START_TIMEOUT)
+    for job in both:
+        job.wait_until_training()
+    started = time.monotonic()
+
+    airflow.triggerer.stop()
+    airflow.triggerer.start()
+    wait_for_more_lines(both)
+    for job in both:
+        numbers = job.numbers()
+        assert numbers == list(range(len(numbers)))
+
+    wait_until(lambda: time.monotonic() > started + START_TIMEOUT, "start_timeout to pass")
+    airflow.triggerer.kill()
+    airflow.triggerer.start()
+    wait_for_more_lines(both)
+    for job in both:
+        numbers = job.numbers()
+        assert set(numbers) == set(range(max(numbers) + 1))
+        assert len(numbers) - len(set(numbers)) <= 15 * 10  # 15 s of them
+        assert job.task.state == "deferred"
+        job.assert_started_by(1)
+        job.task.mark("failed")
+    for job in both:
+        job.assert_stopped_gently()
+
+
+def test_a_frozen_triggerer_that_wakes_after_another_took_over_stops_nothing(airflow, both):
+    for job in both:
+        job.trigger()
+    for job in both:
+        job.wait_until_training()
+
+    airflow.triggerer.freeze()
+    second = airflow.second_triggerer.start()
+    wait_until(lambda: all(job.task.trigger_row()["triggerer_id"] == second for job in both), "the takeover", 120)
+    airflow.triggerer.wake()
+    for job in both:
+        job.task.wait_for_log("trigger completed")
+        assert "Stopping" not in job.task.log()
+    for job in both:
+        assert job.finish() == 1
+        assert job.task.try_number == 1
+
+
+def test_with_no_triggerer_a_job_still_keeps_its_deadline(airflow, both):
+    airflow.triggerer.stop()
+    for job in both:
+        job.trigger(run_timeout=5).task.wait("deferred")
+    for job in both:
+        wait_until(lambda job=job: not job.here or (job.here / "saved-1").exists(), "the ranks to be stopped", 120)
+        job.site.wait_until_quiet()
+    airflow.triggerer.start()
+    for job in both:
+        assert job.task.wait("failed").xcom("diagnosis")["cause"] == "timeout"
+        assert "[rank 1] started by try 1" in job.task.log()
