@@ -10,6 +10,7 @@ from airflow_zernel import targets
 from airflow_zernel.backends.hosts import local_backend
 from airflow_zernel.core.errors import ZernelError
 from airflow_zernel.hooks.ssh import ZernelSSHHook
+from tests.hosts.accounts import Account, Sshd
 from tests.hosts.driving import Driver
 
 
@@ -65,8 +66,11 @@ def state_dir():
 
 
 @pytest.fixture
-def pool(drive, hosts, connection, state_dir):
-    """Makes a driver for the test bed's hosts. `login` changes fields of the connection, and the rest the target."""
+def pool(new_account, new_sshd, drive, hosts, connection, state_dir):
+    """Makes a driver for the test bed's hosts. `login` changes fields of the connection, and the rest the target.
+
+    It names the accounts and sshds only so that they outlast its jobs.
+    """
 
     def make(login=None, **target):
         conn_id = connection(**{**hosts.connection(), **(login or {})})
@@ -74,3 +78,20 @@ def pool(drive, hosts, connection, state_dir):
         return drive(ZernelSSHHook(conn_id).backend(targets.ssh(conn_id, **{**defaults, **target})))
 
     return make
+
+
+@pytest.fixture
+def new_account(hosts):
+    with contextlib.ExitStack() as stack:
+        yield lambda **options: stack.enter_context(contextlib.closing(Account(hosts, **options)))
+
+
+@pytest.fixture
+def account(new_account):
+    return new_account()
+
+
+@pytest.fixture
+def new_sshd(hosts):
+    with contextlib.ExitStack() as stack:
+        yield lambda host, *settings: stack.enter_context(contextlib.closing(Sshd(hosts, host, *settings)))

@@ -116,7 +116,11 @@ class Driver:
         return seen
 
     def until_holding(self, record):
-        return self.until(record, lambda seen: seen.lines.count("holding") == record.spec.nodes)
+        def is_holding(seen):
+            assert "ended" not in seen.presences, "\n".join([*seen.lines, str(seen.nodes)])
+            return seen.lines.count("holding") == record.spec.nodes
+
+        return self.until(record, is_holding)
 
     def until_ended(self, record):
         return self.until(record, lambda seen: set(seen.presences) == {"ended"})

@@ -97,7 +97,7 @@ def read_login(
             raise BadSpec("host_key and no_host_key_check contradict each other: keep one.")
         check = not unchecked or (known_hosts or "none").lower() != "none"
         text, name = _known_hosts(trusted if check else None)
-        passphrase = extras.private_key_passphrase or extras.passphrase or password
+        passphrase = extras.private_key_passphrase or extras.passphrase or (key and password)  # as paramiko has it
         login = Login(
             conn_id=conn_id,
             user=user or None,

@@ -185,10 +185,15 @@ class _Attempt(asyncssh.SSHClient):
             "port": address.port or login.port or (),
             "username": address.user or login.user or (),
         }
-        configured = asyncssh.SSHClientConnectionOptions(**options, client_keys=None)  # with ~/.ssh/config applied
+        configured = asyncssh.SSHClientConnectionOptions(**options, config=(), client_keys=None)  # by ~/.ssh/config
         self._user, self._host, self._port = configured.username, configured.host, configured.port
         if login.key:
-            options |= {"client_keys": [login.client_key()], "client_certs": [], "agent_path": None}
+            options |= {
+                "client_keys": [login.client_key()],
+                "client_certs": [],
+                "agent_identities": None,
+                "agent_path": None,
+            }
         return options | {
             **json.loads(login.algorithms),
             "client_factory": lambda: self,

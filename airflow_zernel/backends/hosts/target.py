@@ -14,11 +14,9 @@ from airflow_zernel.core.spec import NodePath, Words
 
 
 def _as_items(value: Any) -> Any:
-    if isinstance(value, str):
-        return value.strip().removeprefix("[").removesuffix("]").split(",")
-    if isinstance(value, int):
+    if str(value).strip().isdigit():  # it may be meant as a count
         raise ValueError("should list device numbers, such as [0, 1]. The number of GPUs to use is gpus_per_node")
-    return value
+    return value.strip().removeprefix("[").removesuffix("]").split(",") if isinstance(value, str) else value
 
 
 def _sorted_set(numbers: list[int]) -> list[int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 
@@ -103,7 +104,7 @@ class _Watcher:
         if loss != "container":
             return _FAULTS[loss]
         said = "\n".join(self._complaints)
-        if any(word in said.lower() for word in ("pull", "manifest", "docker://", "unable to find image")):
+        if re.search(r"(error|fatal).*(pull|manifest|docker://)", said, re.IGNORECASE):
             return Fault("image_pull", said, "Check image=, and that the SSH user may pull it on the host.")
         advice = "Check container_args, and that the image has the target's python."
         return Fault("unknown", f"The container did not start.\n{said}".strip(), advice)
