@@ -34,7 +34,10 @@ def report(step: int | None = None, **metrics: Any) -> None:
 def checkpoint(path: str | os.PathLike[str]) -> None:
     """Declare that a checkpoint, a file, a folder or a URL, is whole. Call it after saving."""
     name = os.fspath(path)
-    _tell(type="checkpoint", path=name if "://" in name else os.path.abspath(name))
+    if "ZERNEL_SOCKET" in os.environ:
+        from airflow_zernel.agent.declarations import declare
+
+        _tell(type="checkpoint", declaration=declare(name))
 
 
 def result(**values: Any) -> None:

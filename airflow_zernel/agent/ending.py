@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import queue
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 from airflow_zernel.agent import processes
 
@@ -20,7 +20,7 @@ class Alarm:
     """It takes no lock, so a signal handler may ring it."""
 
     def __init__(self, node: int) -> None:
-        self._node = node
+        self.node = node
         self._endings: list[Ending] = []
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
 
@@ -28,11 +28,13 @@ class Alarm:
     def ending(self) -> Ending | None:
         return self._endings[0] if self._endings else None
 
-    def ring(self, reason: Reason, message: str, *, peer: int | None = None, tail: list[str] | None = None) -> None:
-        self.relay({"reason": reason, "node": self._node, "peer": peer, "message": message, "tail": tail or []})
+    def ring(self, reason: Reason, message: str, **details: Any) -> None:
+        """`details` are any other fields of an `Ending`."""
+        ending = {"reason": reason, "node": self.node, "peer": None, "message": message, "tail": [], **details}
+        self.relay(cast("Ending", ending))
 
-    def ring_for_exit(self, reason: Reason, who: str, code: int, tail: list[str]) -> None:
-        self.ring(reason, f"{who} {processes.describe(code)}.", tail=tail)
+    def ring_for_exit(self, reason: Reason, who: str, code: int, tail: list[str], rank: int | None = None) -> None:
+        self.ring(reason, f"{who} {processes.describe(code)}.", tail=tail, code=code, rank=rank)
 
     def relay(self, ending: Ending) -> None:
         if not self._endings:

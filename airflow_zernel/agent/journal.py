@@ -15,7 +15,7 @@ from airflow_zernel.agent import protocol
 
 if TYPE_CHECKING:
     from airflow_zernel.agent.plan import Plan
-    from airflow_zernel.agent.protocol import Status
+    from airflow_zernel.agent.protocol import Ending, Status
     from airflow_zernel.agent.redaction import Redactor
 
 VERDICT_BYTES = 4000
@@ -36,10 +36,24 @@ class Journal:
         self._status: Status = {}
         self._whole_log: BinaryIO | None = None
         self._reserve = Path(plan.folder, "reserve")
+        self._kept = Path(plan.folder, "verdict.json")
+
+    def repeat_verdict(self) -> bool:
+        """Return whether an agent has run in this folder before, as in a container that was restarted alone."""
+        if not self._plan.verdict_file or not self._kept.exists():
+            return False
+        lost: Ending = {"reason": "agent_failed", "node": self._node, "peer": None, "tail": [],
+                        "message": "The node's container was killed, and restarted alone."}  # fmt: skip
+        status = json.loads(self._kept.read_bytes() or "{}") or {"state": "failed", "node": self._node, "ending": lost}
+        self._count = status.get("lines", 0)
+        self.report(status)
+        return True
 
     def open(self) -> None:
         """Open the whole log, and set disk space aside for the last status."""
         Path(self._plan.folder).mkdir(parents=True, exist_ok=True)
+        if self._plan.verdict_file:
+            self._kept.touch()
         if self._plan.status_file:
             self._reserve.write_bytes(os.urandom(RESERVE_BYTES))
         if self._plan.log_dir:
@@ -64,7 +78,7 @@ class Journal:
         with self._lock:
             ended = status["state"] in protocol.ENDED
             self._status = {**status, "lines": self._count}
-            for key in ("ending", "result", "metrics", "checkpoint", "stacks"):
+            for key in ("ending", "result", "metrics", "checkpoint", "resumed_from", "stacks", "urls"):
                 self._status.update(self._redacted(status, key))
             with contextlib.suppress(OSError):
                 if ended:
@@ -76,6 +90,8 @@ class Journal:
                     os.replace(self._plan.status_file + ".new", self._plan.status_file)
                 if self._plan.verdict_file and ended:
                     Path(self._plan.verdict_file).write_bytes(shorten(self._status))
+                    self._kept.with_suffix(".new").write_bytes(_encode(self._status))
+                    self._kept.with_suffix(".new").replace(self._kept)
 
     def _redacted(self, status: Any, key: str) -> Any:
         """Only what came from the script is redacted, so that no secret can spoil one of the protocol's words."""
@@ -120,7 +136,8 @@ def shorten(status: Status) -> bytes:
     if len(_encode(status)) <= VERDICT_BYTES:
         return _encode(status)
     short: dict[str, Any] = {**status, "cut": True}
-    short.pop("stacks", None)
+    for key in ("stacks", "urls", "finished"):
+        short.pop(key, None)
     for lines in (12, 4, 0):
         if "exits" in status:
             short["exits"] = [{**exit_, "tail": _last(exit_["tail"], lines)} for exit_ in status["exits"][:4]]

@@ -38,6 +38,9 @@ class Link:
     def __init__(self, plan: Plan, node: int, token: str, alarm: Alarm) -> None:
         self.own_address = self.leader_address = "127.0.0.1"  # as the link really runs
         self._plan, self._node, self._token, self._alarm = plan, node, token, alarm
+        self.size = plan.nodes
+        self.shared: dict[int, Any] = {}  # the newest value that each neighbour has shared
+        self._last_shared: Any = None
         self._peers: dict[int, Channel] = {}
         self._offers: dict[str, dict[int, Any]] = defaultdict(dict)
         self._agreed: dict[str, list[Any]] = {}
@@ -66,6 +69,13 @@ class Link:
         """Every node's offer, in order, or nothing yet."""
         with self._lock:
             return self._agreed.get(name, [])
+
+    def share(self, value: Any) -> None:
+        """Tell node 0, or from there every other node, without waiting for anyone."""
+        if value != self._last_shared:
+            self._last_shared = value
+            for channel in list(self._peers.values()):
+                channel.send({"type": "share", "value": value})
 
     def stop(self, ending: Ending) -> None:
         self._send({"type": "stop", "ending": ending})
@@ -127,6 +137,9 @@ class Link:
             self._collect(peer, message["name"], message["value"])
         elif message["type"] == "agreed":
             self._agreed[message["name"]] = message["values"]
+        elif message["type"] == "share":
+            self.shared = {**self.shared, peer: message["value"]}
+            return
         elif message["type"] == "stop":
             self._alarm.relay(message["ending"])
         self._alarm.wake()

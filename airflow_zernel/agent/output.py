@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import os
+import select
 import threading
 import time
 from collections import deque
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 LONGEST_LINE = 8192  # characters; a longer line continues on the next
 REDRAW_INTERVAL = 5.0  # seconds between the frames of a progress bar that are kept
 READ_SIZE = 64 * 1024
-TAIL_LINES, TAIL_WIDTH = 60, 500
+TAIL_LINES, TAIL_WIDTH, TAIL_CHARACTERS = 200, 1000, 16_000  # a chain of tracebacks through a framework is long
 
 
 class LineSplitter:
@@ -62,11 +63,23 @@ class Output:
 
     def __init__(self, pipe: int, tag: str, journal: Journal, saw: Callable[[list[str]], None] | None = None) -> None:
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._pending = select.poll()
+        self._pending.register(pipe, select.POLLIN)
+        self._is_copying = False
         self._thread = threading.Thread(target=self._copy, args=(pipe, tag, journal, saw), daemon=True)
         self._thread.start()
 
     def tail(self) -> list[str]:
-        return [line[:TAIL_WIDTH] for line in self._tail.copy()]
+        lines = [line[:TAIL_WIDTH] for line in self._tail.copy()]
+        while sum(map(len, lines)) > TAIL_CHARACTERS:
+            del lines[0]
+        return lines
+
+    def catch_up(self, patience: float = 2) -> None:
+        """Wait for what has been written so far. Only one thread at a time may."""
+        limit = time.monotonic() + patience
+        while self._thread.is_alive() and (self._pending.poll(0) or self._is_copying) and time.monotonic() < limit:
+            time.sleep(0.005)
 
     def drain(self, patience: float = 10) -> None:
         """Wait for the rest. A writer that is still alive would keep the pipe open for ever, hence the limit."""
@@ -74,7 +87,11 @@ class Output:
 
     def _copy(self, pipe: int, tag: str, journal: Journal, saw: Callable[[list[str]], None] | None) -> None:
         splitter = LineSplitter(journal.redactor)
+        readable = select.poll()
+        readable.register(pipe, select.POLLIN)
         while True:
+            readable.poll()
+            self._is_copying = True  # before the pipe is emptied, or `catch_up` could miss both
             data = os.read(pipe, READ_SIZE)
             splitter.frame = ""
             lines = splitter.feed(data, time.monotonic())
@@ -82,6 +99,7 @@ class Output:
             self._tail.extend(lines)
             if saw and data:
                 saw([splitter.frame, *lines] if splitter.frame else lines)
+            self._is_copying = False
             if not data:
                 return os.close(pipe)
             if len(data) < READ_SIZE // 16:

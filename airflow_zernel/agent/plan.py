@@ -30,6 +30,8 @@ class Plan:
     checkpoint_dir: str | None = None
     resume: str = "auto"
     resume_args: list[str] = field(default_factory=list)
+    checkpoint: str | None = None  # the last that an earlier generation reported, which for a URL is all that we know
+    echoes: list[str] = field(default_factory=list)  # patterns of a rank's words when it is a peer that has gone
     metric_patterns: dict[str, str] = field(default_factory=dict)
     stop_on_nan: bool = False
     log_dir: str | None = None  # only ever a path on the node

@@ -33,14 +33,19 @@ Reason = Literal[
 ]
 
 
-class Ending(TypedDict):
+class Culprit(TypedDict, total=False):
+    rank: int | None
+    code: int  # negative for a signal
+
+
+class Ending(Culprit):
     """The first reason to stop that a node learnt of, its own or a peer's."""
 
     reason: Reason
     node: int  # where it arose
     peer: int | None
     message: str
-    tail: list[str]  # the last lines of the setup or the launcher, if one of them failed
+    tail: list[str]  # the last lines of the setup, the launcher or the rank, if one of them failed
 
 
 class Exit(TypedDict):
@@ -61,11 +66,15 @@ class Status(TypedDict, total=False):
     lines: int  # how many it has written
     ending: Ending
     exits: list[Exit]
+    finished: list[int]  # the ranks that had exited 0 untold
     oom_kills: int  # by the kernel, in the node's control group, since the agent started
+    xids: list[str]  # the NVIDIA driver's errors in the kernel's log, likewise
     step: int
     metrics: dict[str, Any]
-    checkpoint: str
+    urls: dict[str, str]  # of the dashboards that the job announced: "mlflow", "wandb" and "tensorboard"
+    checkpoint: str  # the newest whole one
+    saved: float  # what `ran` was when it was saved; absent until this generation saves one
     resumed_from: str
-    stacks: dict[str, str]  # by rank, after a stall
+    stacks: dict[str, str]  # by rank, after a stall; empty for a rank that did not answer
     result: Any
     cut: bool  # parts were left out to fit a termination message

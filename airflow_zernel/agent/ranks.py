@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import os
+import re
+import select
 import shutil
 import signal
 import socket
 import tempfile
 import threading
+import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -20,10 +23,14 @@ if TYPE_CHECKING:
 
     from airflow_zernel.agent.ending import Alarm
     from airflow_zernel.agent.journal import Journal
+    from airflow_zernel.agent.keeper import Keeper
+    from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.progress import Progress
     from airflow_zernel.agent.protocol import Exit
 
 LONGEST_SOCKET_PATH = 100
+# A failing rank often drops its connections before it has printed why. Stopping it at its peers' echo would lose that.
+ECHO_PATIENCE, ECHO_LINES = 5.0, 30
 
 
 @dataclass
@@ -37,11 +44,16 @@ class Rank:
 
 
 class Ranks:
-    def __init__(self, node: int, folder: str, journal: Journal, progress: Progress, alarm: Alarm) -> None:
+    def __init__(
+        self, plan: Plan, node: int, journal: Journal, progress: Progress, keeper: Keeper, alarm: Alarm
+    ) -> None:
         self.all: list[Rank] = []
         self._ended: list[Rank] = []
         self._node, self._journal, self._progress, self._alarm = node, journal, progress, alarm
-        self._folder = folder
+        self._keeper, self._echoes = keeper, plan.echoes
+        self._folder = os.path.abspath(plan.folder)
+        self._callers = select.poll()
+        self._is_accepting = False
         self._socket_folder: str | None = None
         self._threads: list[threading.Thread] = []
         self._admission = threading.Lock()
@@ -54,6 +66,7 @@ class Ranks:
         server = socket.socket(socket.AF_UNIX)
         server.bind(path)
         server.listen(128)
+        self._callers.register(server, select.POLLIN)
         threading.Thread(target=self._accept, args=(server, order, held_fds), daemon=True).start()
         return path
 
@@ -72,6 +85,17 @@ class Ranks:
         failed = [(rank, rank.code) for rank in list(self._ended) if rank.code]
         return [{"rank": r.number, "code": code, "told": r.told, "tail": r.output.tail()} for r, code in failed]
 
+    def finished(self) -> list[int]:
+        return [rank.number for rank in list(self._ended) if rank.number is not None and not (rank.code or rank.told)]
+
+    def catch_up(self, patience: float = 2) -> None:
+        """Wait for the reports of scripts that have ended: only the shims' connections are left then."""
+        limit = time.monotonic() + patience
+        while time.monotonic() < limit and (
+            self._callers.poll(0) or self._is_accepting or sum(t.is_alive() for t in self._threads) > len(self.all)
+        ):
+            time.sleep(0.005)
+
     def drain(self) -> None:
         """Wait for their last words, once they are dead."""
         for rank in self.all:
@@ -82,15 +106,22 @@ class Ranks:
             shutil.rmtree(self._socket_folder, ignore_errors=True)
 
     def _accept(self, server: socket.socket, *how: Any) -> None:
-        while True:
+        waiting = select.poll()
+        waiting.register(server, select.POLLIN)
+        while waiting.poll():
+            self._is_accepting = True
             thread = threading.Thread(target=self._serve, args=(Channel(server.accept()[0]), *how), daemon=True)
             thread.start()
             self._threads = [*(other for other in self._threads if other.is_alive()), thread]
+            self._is_accepting = False
 
     def _serve(self, channel: Channel, order: Callable[[int | None], dict[str, Any]], held_fds: list[int]) -> None:
         with channel.socket:
             while message := channel.receive():
-                if message["type"] != "hello":
+                if message["type"] == "checkpoint":
+                    self._keeper.declared(message["declaration"])
+                    continue
+                if message["type"] == "report":
                     self._progress.told(message)
                     continue
                 number = None if message["rank"] is None else int(message["rank"])
@@ -121,8 +152,13 @@ class Ranks:
         rank.clear = True
 
     def _end(self, rank: Rank, tag: str, code: int, told: bool) -> None:
+        rank.output.catch_up(patience=0.5 if code else 2)  # so that its last words come before ours
         rank.code, rank.told = code, told
         self._ended.append(rank)
         if code:
-            rank.output.drain(patience=0.1)  # so that its last words come before ours
-            self._alarm.ring_for_exit("rank_failed", tag.capitalize(), code, [])
+            tail = rank.output.tail()
+            is_echo = any(re.search(echo, line) for echo in self._echoes for line in tail[-ECHO_LINES:])
+            details = ("rank_failed", tag.capitalize(), code, tail, rank.number)
+            ringing = threading.Timer(ECHO_PATIENCE if is_echo else 0, self._alarm.ring_for_exit, details)
+            ringing.daemon = True
+            ringing.start()

@@ -22,6 +22,8 @@ def run(plan_file: str) -> NoReturn:
     redactor = Redactor([environment.get(name, "") for name in plan.secret_names])
 
     journal = Journal(plan, node, redactor)
+    if journal.repeat_verdict():
+        os._exit(1)
     state = Supervisor(plan, node, secrets["token"], environment, journal).run()
     # Threads may still be blocked on a silent peer, and nothing is left to flush.
     os._exit(0 if state == "succeeded" else 1)

@@ -25,15 +25,16 @@ def stand_in(launcher_flags: list[str]) -> NoReturn:
     processes.adopt_orphans()
     agent = Channel(socket.socket(socket.AF_UNIX))
     agent.socket.connect(os.environ["ZERNEL_SOCKET"])
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: agent.send({"type": "signalled"}))
-
     output, sink = os.pipe()
+    rank = _Rank(agent, sink)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: rank.signalled())
+
     agent.send({"type": "hello", "rank": os.environ.get("RANK")}, [output])
     os.close(output)
     order = agent.receive()
     if order:
-        _Rank(agent, sink).run(order, launcher_flags)
+        rank.run(order, launcher_flags)
     threading.Event().wait(None if order else 0)
     os._exit(1)
 
@@ -43,6 +44,11 @@ class _Rank:
         self._agent, self._sink = agent, sink
         self._pid: int | None = None  # while the script runs
         self._told = False
+
+    def signalled(self) -> None:
+        """A shutdown signals every process at once, so the script has probably been told as well."""
+        self._told = True
+        self._agent.send({"type": "signalled"})
 
     def run(self, order: dict[str, Any], launcher_flags: list[str]) -> None:
         try:

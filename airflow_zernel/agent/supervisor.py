@@ -10,15 +10,23 @@ import socket
 import threading
 import time
 import traceback
-from typing import TYPE_CHECKING, Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from airflow_zernel.agent import network, processes
+from airflow_zernel.agent import network, processes, stacks
+from airflow_zernel.agent.declarations import is_url
 from airflow_zernel.agent.ending import Alarm, CannotStart
+from airflow_zernel.agent.fence import fence
+from airflow_zernel.agent.keeper import Keeper
+from airflow_zernel.agent.kernel import Kernel
 from airflow_zernel.agent.launchers import LAUNCHERS, Meeting
 from airflow_zernel.agent.link import Link
 from airflow_zernel.agent.output import Output
 from airflow_zernel.agent.progress import Progress
 from airflow_zernel.agent.ranks import Ranks
+from airflow_zernel.agent.resuming import Resumption
+from airflow_zernel.agent.shelf import Shelf
+from airflow_zernel.agent.stall import StallWatch
 from airflow_zernel.agent.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -28,9 +36,11 @@ if TYPE_CHECKING:
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.protocol import State, Status
 
+T = TypeVar("T")
 TICK = 0.25
 STATUS_INTERVAL = 1.0  # at most this often while figures change,
 QUIET_STATUS_INTERVAL = {"preparing": 5.0, "running": 30.0, "stopping": 5.0}  # and at least this often
+LAST_SEARCH = {True: 120.0, False: 5.0}  # seconds for a last look at checkpoint_dir, after a success or not
 
 
 class _Ended(Exception):
@@ -44,8 +54,13 @@ class Supervisor:
         self._children = processes.Children()
         self._workspace = Workspace(plan, node, environment)
         self._link = Link(plan, node, token, self._alarm)
-        self._progress = Progress()
-        self._ranks = Ranks(node, os.path.abspath(plan.folder), journal, self._progress, self._alarm)
+        self._progress = Progress(plan, self._alarm, journal.say)
+        folder = self._workspace.checkpoint_dir
+        self._shelf = Shelf(folder, node) if folder and not is_url(folder) else None
+        self._keeper = Keeper(plan, node, self._shelf, journal.say)
+        self._ranks = Ranks(plan, node, journal, self._progress, self._keeper, self._alarm)
+        self._kernel = Kernel(has_gpus=plan.gpus_per_node > 0)
+        self._stall: StallWatch | None = None
         self._outputs: list[Output] = []
         self._state: State = "preparing"
         self._born = time.monotonic()
@@ -56,6 +71,7 @@ class Supervisor:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             signal.signal(number, lambda *_: self._alarm.ring("signalled", f"Node {self._node} was told to stop."))
         signal.signal(signal.SIGCHLD, lambda *_: self._alarm.wake())
+        threading.Thread(target=fence, args=(self._plan, self._alarm), daemon=True).start()
         try:
             self._prepare()
             self._train(self._meet())
@@ -101,10 +117,13 @@ class Supervisor:
     def _meet(self) -> Meeting:
         """Wait until every node is ready. Only then does node 0 choose a port, so that it is still free."""
         self._workspace.program()  # a missing script is better found before the wait than after it
-        self._agree("ready", None, self._plan.join_timeout)
+        self.agree("ready", None, self._plan.join_timeout)
+        checkpoint = Resumption(self._plan, self._node, self._shelf, self, self._journal.say).choose()
+        self._workspace.resume_from(checkpoint)
+        self.do(lambda: self._keeper.prepare(checkpoint))
         own = self._plan.env
         port = None if self._node else int(own.get("MASTER_PORT") or self._plan.master_port or network.free_port())
-        port = self._agree("port", port)[0]
+        port = self.agree("port", port)[0]
         return Meeting(self._node, own.get("MASTER_ADDR") or self._link.leader_address, port)
 
     def _train(self, meeting: Meeting) -> None:
@@ -112,15 +131,23 @@ class Supervisor:
         workspace.meet(meeting, self._link.own_address)
         order = functools.partial(workspace.order, workspace.program())
         workspace.env["ZERNEL_SOCKET"] = self._ranks.listen(order, self._plan.held_fds)
+        if self._plan.stall_timeout:
+            look = functools.partial(stacks.collect, workspace.ask_for_stacks(), self._node)
+            self._stall = StallWatch(
+                self._plan.stall_timeout, self._node, self._link, self._progress, self._alarm, look
+            )
         launcher, output = self._start(workspace.launch_command(meeting), "launcher")
         self._state, self._launched = "running", time.monotonic()
+        self._keeper.start()
 
         expected = self._plan.procs_per_node if LAUNCHERS[self._plan.launcher].module else 1
         self._wait(lambda: self._ranks.succeeded(expected) or launcher.returncode is not None)
         if not self._ranks.succeeded(expected):
             output.drain(patience=1)
             self._alarm.ring_for_exit("launcher_failed", self._plan.launcher, launcher.returncode, output.tail())
-        self._agree("done", None)
+        self._ranks.catch_up()
+        self._progress.conclude()
+        self.agree("done", None)
         self._linger()
 
     def _stop(self) -> None:
@@ -148,6 +175,7 @@ class Supervisor:
         self._ranks.drain()
         for output in self._outputs:
             output.drain()
+        self._keeper.close(succeeded=succeeded, patience=LAST_SEARCH[succeeded])
         ending = self._alarm.ending
         if succeeded:
             self._state = "succeeded"
@@ -171,10 +199,17 @@ class Supervisor:
     def _start(self, command: list[str], name: str, **options: Any) -> tuple[Any, Output]:
         workspace = self._workspace
         process, pipe = self._children.start(command, cwd=workspace.directory, env=workspace.env, **options)
-        self._outputs.append(Output(pipe, f"{name} {self._node}", self._journal))
+        self._outputs.append(Output(pipe, f"{name} {self._node}", self._journal, self._progress.saw_setup))
         return process, self._outputs[-1]
 
-    def _agree(self, name: str, value: Any, limit: float | None = None) -> list[Any]:
+    def do(self, work: Callable[[], T]) -> T:
+        """Wait for work that a slow disk may hold up, and meanwhile keep every limit."""
+        job = ThreadPoolExecutor(1).submit(work)
+        job.add_done_callback(lambda _: self._alarm.wake())
+        self._wait(job.done)
+        return job.result()
+
+    def agree(self, name: str, value: Any, limit: float | None = None) -> list[Any]:
         """Offer a value to the other nodes, and wait for all of theirs."""
         self._wait(lambda: True)
         self._link.offer(name, value)
@@ -209,6 +244,8 @@ class Supervisor:
             self._alarm.ring("timeout", "The task's execution_timeout has passed.")
         if plan.run_timeout and self._clocks()["ran"] >= plan.run_timeout:
             self._alarm.ring("timeout", "The job has used up its run_timeout.")
+        if self._stall and not self._alarm.ending:
+            self._stall.tick()
 
     def _tick(self) -> None:
         self._children.reap()
@@ -222,8 +259,13 @@ class Supervisor:
     def _status(self) -> Status:
         status: Status = {"state": self._state, "node": self._node, "host": socket.gethostname()}
         status.update(self._progress.status())
+        status.update(self._keeper.status())
         if self._alarm.ending and self._state in ("stopping", "failed", "stopped"):
             status.update({"ending": self._alarm.ending, "exits": self._ranks.exits()})
+            status.update(self._kernel.status())
+            status["finished"] = self._ranks.finished()
+            if self._stall and self._alarm.ending["reason"] == "stalled":
+                status["stacks"] = self._stall.stacks
         return status
 
     def _clocks(self) -> Status:

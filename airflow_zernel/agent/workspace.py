@@ -41,6 +41,7 @@ class Workspace:
         self.env = {
             "NCCL_DEBUG": "WARN",
             "PYTHONUNBUFFERED": "1",
+            **LAUNCHERS[plan.launcher].env(plan),
             "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(int(plan.stop_grace) + 1),
             **{name: value for name, value in inherited.items() if not STALE.fullmatch(name)},
             "PATH": os.pathsep.join(filter(None, path)),
@@ -89,6 +90,12 @@ class Workspace:
         self._checkpoint = self.env["ZERNEL_RESUME_FROM"] = checkpoint
         self.env.update({name: self._fill(text) for name, text in self._plan.env.items() if "{checkpoint}" in text})
         self._write_files(only="{checkpoint}")
+
+    def ask_for_stacks(self) -> str:
+        """Have each Python of a rank get ready to show its stack, in the folder that is returned."""
+        (self._folder / "stacks").mkdir(exist_ok=True)
+        self.env["ZERNEL_STACKS"] = str(self._folder / "stacks")
+        return self.env["ZERNEL_STACKS"]
 
     def meet(self, meeting: Meeting, own_address: str) -> None:
         """Tell the ranks, or a command that launches its own, where the others are. The user's settings win."""

@@ -7,13 +7,22 @@ from typing import Any
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.record import Diagnosis, Durations, Phase, Record, Restart, Verdict
 
+MACHINE_FAULTS = ("hardware", "driver", "network", "node_lost")
+MOST_AVOIDED = 16
+# A job whose steps and checkpoints we cannot see is taken to have saved something after this many seconds.
+BLIND_TRUST = 600.0
+
 
 def advance(record: Record, snapshot: Snapshot, now: float) -> Record:
-    """Move the phase forward. The agents' own clocks date a change that nobody was watching."""
+    """Follow the phase. The agents' own clocks date a change that nobody was watching."""
     if record.phase == "queued" and snapshot.is_placed:
         record = enter(record, "starting", now - snapshot.longest("age"))
+    elif record.phase == "starting" and record.hosts == [] and snapshot.is_queued and not snapshot.longest("ran"):
+        record = enter(record, "queued", now)  # a scheduler can take a place back, or turn out to have none
     if record.phase == "starting" and (snapshot.says("running") or snapshot.longest("ran")):
         record = enter(record, "running", now - snapshot.longest("ran"))
+    if "://" in (snapshot.checkpoint or ""):  # at once, since no disk remembers it if its node is lost
+        record = record.but(checkpoint=snapshot.checkpoint)
     return record
 
 
@@ -23,9 +32,24 @@ def enter(record: Record, phase: Phase, at: float) -> Record:
     return record.but(phase=phase, phase_since=record.phase_since + spent, seconds=seconds)
 
 
+def restart_after(record: Record, snapshot: Snapshot, diagnosis: Diagnosis, now: float) -> Restart:
+    return Restart(
+        at=now,
+        cause=diagnosis.cause,
+        host=diagnosis.host,
+        step=snapshot.step,
+        counted=diagnosis.cause != "preempted",
+        ran=snapshot.longest("ran"),
+        advanced=_has_advanced(record, snapshot),
+    )
+
+
 def next_generation(record: Record, snapshot: Snapshot, restart: Restart) -> Record:
-    avoid = [restart.host] if restart.host and restart.counted and restart.host not in record.avoid else []
-    return _settle(record, snapshot, restart.at).but(
+    """All since the last checkpoint is lost: the steps to be done again, and the wait for the nodes to stop."""
+    kept = snapshot.saved or 0
+    spent = max(restart.at - record.phase_since if record.phase == "running" else 0, snapshot.longest("ran"))
+    record = _avoid(_settle(record, snapshot, restart.at, kept), restart)
+    return record.but(
         generation=record.generation + 1,
         hosts=None,
         started=False,
@@ -34,33 +58,49 @@ def next_generation(record: Record, snapshot: Snapshot, restart: Restart) -> Rec
         stop=None,
         cursor={},
         restarts=[*record.restarts, restart],
-        avoid=[*record.avoid, *avoid],
+        seconds=_add(record.seconds, "lost", max(spent - kept, 0)),
     )
 
 
 def close(record: Record, snapshot: Snapshot, now: float, diagnosis: Diagnosis | None) -> Record:
     """Give the job its verdict. Where nodes differ, the lowest has the last word."""
-    statuses = snapshot.statuses
-    verdict = Verdict(
-        at=now,
-        diagnosis=diagnosis,
-        result=_first(status.get("result") for status in statuses),
-        metrics={name: value for status in reversed(statuses) for name, value in status.get("metrics", {}).items()},
-        checkpoint=_first(status.get("checkpoint") for status in statuses),
+    record = _settle(record, snapshot, now, snapshot.longest("ran"))
+    results = (status.get("result") for status in snapshot.statuses)
+    result = next((result for result in results if result is not None), None)
+    verdict = Verdict(at=now, diagnosis=diagnosis, result=result, metrics=record.metrics, checkpoint=record.checkpoint)
+    return (_avoid(record, diagnosis) if diagnosis else record).but(verdict=verdict, metrics={})
+
+
+def _has_advanced(record: Record, snapshot: Snapshot) -> bool:
+    if snapshot.saved is not None:
+        return True
+    if snapshot.step is not None:
+        return all(earlier.step is None or snapshot.step > earlier.step for earlier in record.restarts)
+    ran = snapshot.longest("ran")
+    is_blind = record.spec.checkpoint_dir and not (record.checkpoint or snapshot.checkpoint)
+    return ran >= BLIND_TRUST and (bool(is_blind) or all(ran > earlier.ran for earlier in record.restarts))
+
+
+def _avoid(record: Record, trouble: Restart | Diagnosis) -> Record:
+    if not trouble.host or trouble.cause not in MACHINE_FAULTS:
+        return record
+    others = [host for host in record.avoid if host != trouble.host]
+    return record.but(avoid=[*others, trouble.host][-MOST_AVOIDED:])
+
+
+def _settle(record: Record, snapshot: Snapshot, now: float, trained: float) -> Record:
+    record = enter(record, record.phase, now)
+    metrics: dict[str, Any] = dict(record.metrics)
+    for status in reversed(snapshot.statuses):
+        metrics |= status.get("metrics", {})
+    return record.but(
+        seconds=_add(record.seconds, "training", trained),
+        ran=record.ran + snapshot.longest("ran"),
+        gpu_hours=record.gpu_hours + snapshot.longest("age") * record.spec.gpus / 3600,
+        checkpoint=snapshot.checkpoint or record.checkpoint,
+        metrics=metrics,
     )
-    return _settle(record, snapshot, now).but(verdict=verdict)
-
-
-def _settle(record: Record, snapshot: Snapshot, now: float) -> Record:
-    record, ran = enter(record, record.phase, now), snapshot.longest("ran")
-    held = snapshot.longest("age") * record.spec.nodes * record.spec.gpus_per_node
-    seconds = _add(record.seconds, "training", ran)
-    return record.but(seconds=seconds, ran=record.ran + ran, gpu_hours=record.gpu_hours + held / 3600)
 
 
 def _add(seconds: Durations, name: str, amount: float) -> Durations:
     return seconds.but(**{name: round(getattr(seconds, name) + amount, 3)})
-
-
-def _first(values: Any) -> Any:
-    return next((value for value in values if value is not None), None)

@@ -15,6 +15,8 @@ RELAY_PATIENCE = 10.0
 # Covers a link's last heartbeat, and the killing that follows `stop_grace`.
 FENCE_MARGIN = 10.0
 HEALED = ("hardware", "driver", "network", "port_in_use", "node_lost")
+# Preemptions are free, so without this a job that never gets as far as a checkpoint would restart for ever.
+FRUITLESS_RESTARTS = 5
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,7 @@ class Decision:
     action: Literal["wait", "place", "restart", "finish"]  # all but `wait` are for a worker to carry on from
     record: Record  # to store first
     stop: bool = False  # have the backend stop the generation. Never set before the reason is stored.
+    diagnosis: Diagnosis | None = None  # of a restart: the last word, where the record's `stop` had a first guess
 
 
 def decide(record: Record, snapshot: Snapshot, now: float) -> Decision:
@@ -65,13 +68,13 @@ def _decide_stopping(record: Record, stop: Stop, snapshot: Snapshot, now: float)
         return Decision("wait", record, push)
 
     diagnosis = stop.diagnosis if stop.ordered else diagnose(record, snapshot)
-    if diagnosis.cause == "unknown":  # the evidence may have gone with the pods
-        diagnosis = stop.diagnosis
-    if not stop.ordered and _is_healed(record, diagnosis, snapshot):
-        counted = diagnosis.cause != "preempted"
-        restart = Restart(at=now, cause=diagnosis.cause, host=diagnosis.host, step=snapshot.step, counted=counted)
-        return Decision("restart", accounts.next_generation(record, snapshot, restart), push)
-    return Decision("finish", accounts.close(record, snapshot, now, diagnosis), push)
+    if stop.ordered or not _is_healed(record, diagnosis):
+        return Decision("finish", accounts.close(record, snapshot, now, diagnosis), push)
+    restart = accounts.restart_after(record, snapshot, diagnosis, now)
+    if objection := _objection(record, restart, snapshot):
+        diagnosis = diagnosis.but(message=f"{diagnosis.message}\nThe job was not restarted: {objection}.")
+        return Decision("finish", accounts.close(record, snapshot, now, diagnosis), push)
+    return Decision("restart", accounts.next_generation(record, snapshot, restart), push, diagnosis)
 
 
 def _needs_a_push(record: Record, stop: Stop, snapshot: Snapshot, now: float) -> bool:
@@ -98,16 +101,29 @@ def _is_confirmed(record: Record, stop: Stop, snapshot: Snapshot, now: float) ->
     if not left <= {"unreachable", "vanished"}:
         return False
     since = stop.dropped_at or (stop.at if left == {"vanished"} else None)
-    return since is not None and now - since >= record.lost_after + record.spec.stop_grace + FENCE_MARGIN
+    # Word travels through node 0. If that is out of reach too, it may be cut from the others just before it would tell.
+    silent = [node.index for node in snapshot.nodes if node.presence != "ended"]
+    hops = 2 if 0 in silent and 1 < len(silent) < len(snapshot.nodes) else 1
+    return since is not None and now - since >= hops * record.lost_after + record.spec.stop_grace + FENCE_MARGIN
 
 
-def _is_healed(record: Record, diagnosis: Diagnosis, snapshot: Snapshot) -> bool:
+def _is_healed(record: Record, diagnosis: Diagnosis) -> bool:
     spec = record.spec
-    unconfirmed = all(node.presence == "vanished" for node in snapshot.nodes)
-    if not spec.wait_for_completion or diagnosis.cause in spec.no_retry_on or unconfirmed:
-        return False
-    spent = sum(restart.counted for restart in record.restarts)
-    return diagnosis.cause == "preempted" or (diagnosis.cause in HEALED and spent < spec.restart_limit)
+    return spec.heals and diagnosis.cause in (*HEALED, "preempted") and diagnosis.cause not in spec.no_retry_on
+
+
+def _objection(record: Record, restart: Restart, snapshot: Snapshot) -> str | None:
+    limit = record.spec.restart_limit
+    if all(node.presence == "vanished" for node in snapshot.nodes):
+        return "its pods went with no word that their processes did"
+    if restart.counted and sum(each.counted for each in record.restarts) >= limit:
+        if record.spec.max_restarts is None and not limit:
+            return "it has no checkpoint_dir, and so max_restarts is 0"
+        return f"max_restarts ({limit}) is used up"
+    recent = [*record.restarts[-FRUITLESS_RESTARTS:], restart]
+    if len(recent) > FRUITLESS_RESTARTS and not any(each.advanced for each in recent):
+        return f"{FRUITLESS_RESTARTS} restarts in a row have brought no progress"
+    return None
 
 
 def _overdue(record: Record, snapshot: Snapshot, now: float) -> Diagnosis | None:

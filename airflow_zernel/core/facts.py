@@ -59,6 +59,17 @@ class Snapshot:
         return max((status["step"] for status in self.statuses if "step" in status), default=None)
 
     @property
+    def saved(self) -> float | None:
+        """For how long the ranks had run when they last saved a checkpoint."""
+        return max((status["saved"] for status in self.statuses if "saved" in status), default=None)
+
+    @property
+    def checkpoint(self) -> str | None:
+        """The lowest node has the last word, unless it only knows where the generation began."""
+        statuses = sorted(self.statuses, key=lambda status: "saved" not in status)
+        return next((status["checkpoint"] for status in statuses if "checkpoint" in status), None)
+
+    @property
     def is_queued(self) -> bool:
         return not self.nodes or any(node.presence == "queued" for node in self.nodes)
 

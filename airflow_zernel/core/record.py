@@ -10,6 +10,7 @@ from pydantic import Field
 from airflow_zernel.agent.plan import Plan
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.model import Model
+from airflow_zernel.core.signatures import Signature, built_in
 from airflow_zernel.core.spec import Cause, Spec
 
 # Finished records are forgotten after this long. Until then a retry can still adopt their result.
@@ -60,6 +61,8 @@ class Restart(Model):
     host: str | None = None
     step: int | None = None  # the last that the ended generation reached
     counted: bool = True  # against `max_restarts`
+    ran: float = 0  # seconds for which its ranks ran
+    advanced: bool = True  # it got further than those before it
 
 
 class Verdict(Model):
@@ -91,6 +94,7 @@ class Record(Model):
     created_at: float
     deadline: float | None = None
     lost_after: float = 120
+    signatures: list[Signature] = Field(default_factory=list)  # the site's own, so that every watcher judges alike
 
     # The current generation. Its number never repeats within a slot.
     generation: int = 1
@@ -103,10 +107,12 @@ class Record(Model):
 
     # What the generations add up to.
     restarts: list[Restart] = Field(default_factory=list)
-    avoid: list[str] = Field(default_factory=list)  # machines to use only if there is no other
+    avoid: list[str] = Field(default_factory=list)  # machines to use only if there is no other, the worst last
     seconds: Durations = Durations()
     ran: float = 0  # seconds for which ranks ran, against `run_timeout`
     gpu_hours: float = 0
+    checkpoint: str | None = None  # the newest that is known. A URL can be learnt of in no other way.
+    metrics: dict[str, Any] = Field(default_factory=dict)  # the last generation may have nothing left to do
     verdict: Verdict | None = None
     removed: bool = False  # nothing but the record is left
 
@@ -128,7 +134,21 @@ class Record(Model):
     @property
     def longest_stop(self) -> float:
         """Seconds after which a stop that can be confirmed at all has been."""
-        return self.lost_after + 2 * self.spec.stop_grace + 60
+        return self.lost_after * (2 if self.spec.nodes > 2 else 1) + 2 * self.spec.stop_grace + 60
+
+    @property
+    def all_signatures(self) -> list[Signature]:
+        return [*self.signatures, *built_in()]
+
+    def after(self, previous: Record | None) -> Record:
+        """Take over what the slot's last job found out: the bad machines, and a checkpoint that is to be continued."""
+        if previous is None:
+            return self
+        continues = previous.spec.checkpoint_dir == self.spec.checkpoint_dir and (
+            previous.state != "succeeded" or self.spec.resume == "always"
+        )
+        is_url = "://" in (previous.checkpoint or "") and self.spec.checkpoint_dir and self.spec.resume != "never"
+        return self.but(avoid=previous.avoid, checkpoint=previous.checkpoint if continues and is_url else None)
 
     def is_expired(self, now: float) -> bool:
         return self.verdict is not None and now - self.verdict.at > RETENTION
@@ -141,6 +161,8 @@ class Record(Model):
             common,
             generation=self.generation,
             restart=len(self.restarts),
+            checkpoint=self.checkpoint,
+            echoes=[each for s in self.all_signatures if s.cause in ("echo", "network") for each in s.patterns],
             secret_names=sorted(spec.secrets),
             procs_per_node=spec.processes,
             launcher=spec.launcher_name,

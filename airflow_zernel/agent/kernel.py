@@ -1,0 +1,53 @@
+"""What the kernel knows of a failure, and a process's last words do not."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from airflow_zernel.agent.protocol import Status
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+class Kernel:
+    """Reports what has happened since it was made, as far as this user may see."""
+
+    def __init__(self, *, has_gpus: bool) -> None:
+        self._oom_kills = _oom_kills()
+        self._xids: list[str] = []
+        self._log: int | None = None
+        with contextlib.suppress(OSError):
+            if has_gpus:
+                log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+                os.lseek(log, 0, os.SEEK_END)
+                self._log = log
+
+    def status(self) -> Status:
+        while self._log is not None:
+            try:
+                entry = os.read(self._log, 8192).decode(errors="replace")
+            except BrokenPipeError:  # older entries were overwritten
+                continue
+            except OSError:
+                break
+            if not entry:
+                break
+            self._xids += re.findall(r"NVRM: Xid.*", entry)
+        return {"oom_kills": _oom_kills() - self._oom_kills, "xids": self._xids[-8:]}
+
+
+def _oom_kills() -> int:
+    """In a container, the root of the hierarchy is the process's own group, whatever path /proc gives for it."""
+    with contextlib.suppress(OSError):
+        for _, controllers, path in (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()):
+            if controllers in ("memory", ""):
+                name = "memory.oom_control" if controllers else "memory.events"
+                for file in (CGROUPS / controllers / path.lstrip("/") / name, CGROUPS / controllers / name):
+                    if file.exists() and (match := re.search(r"^oom_kill (\d+)", file.read_text(), re.MULTILINE)):
+                        return int(match[1])
+    return 0

@@ -1,0 +1,69 @@
+"""The patterns by which a cause is known from a process's last words. They are data, and a site can add its own."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Literal
+
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.model import Model
+from airflow_zernel.core.spec import Cause
+
+LARGEST_FILE = 64 * 1024  # each job's record carries a copy
+
+
+def _checked(pattern: str) -> str:
+    try:
+        if re.search(pattern, ""):
+            raise ValueError("should not match empty text, or it would match every failure")
+    except re.error as error:
+        raise ValueError(f"should be a regular expression: {error}") from None
+    return pattern
+
+
+class Signature(Model):
+    cause: Literal[Cause, "echo"]
+    patterns: Annotated[
+        list[Annotated[str, AfterValidator(_checked)]],
+        Field(min_length=1),
+        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    ]
+    advice: str = ""
+
+    def find(self, lines: Sequence[str]) -> str | None:
+        """The last line that matches."""
+        return next((line for line in reversed(lines) if any(re.search(each, line) for each in self.patterns)), None)
+
+
+@functools.cache
+def built_in() -> list[Signature]:
+    return load(str(Path(__file__).with_suffix(".yaml")))
+
+
+def load(path: str | None) -> list[Signature]:
+    """Read the file that `[zernel] signatures_file` names, if it names one."""
+    if not path:
+        return []
+    where = f"[zernel] signatures_file ({path})"
+    try:
+        content = Path(path).expanduser().read_bytes()
+        entries = yaml.safe_load(content) or []
+    except (OSError, yaml.YAMLError) as error:
+        raise BadSpec(f"{where} cannot be read: {error}") from None
+    if len(content) > LARGEST_FILE:
+        raise BadSpec(f"{where} should be at most {LARGEST_FILE // 1024} KiB.")
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
+        raise BadSpec(f"{where} should be a YAML list of entries, each with a cause and patterns.")
+    signatures = []
+    for number, entry in enumerate(entries, 1):
+        try:
+            signatures.append(Signature.from_arguments(entry))
+        except BadSpec as error:
+            raise BadSpec(f"{where}, entry {number}: {error}") from None
+    return signatures
