@@ -9,11 +9,17 @@ if TYPE_CHECKING:
     from airflow_zernel import targets, training
     from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
     from airflow_zernel.hooks.ssh import ZernelSSHHook
+    from airflow_zernel.operators.cancel import ZernelCancelOperator
+    from airflow_zernel.operators.manifest import ZernelManifestOperator
     from airflow_zernel.operators.train import ZernelTrainOperator
+    from airflow_zernel.sensors.job import ZernelJobSensor
     from airflow_zernel.sensors.pod_phase import ZernelPodPhaseSensor
 
 __all__ = [
+    "ZernelCancelOperator",
+    "ZernelJobSensor",
     "ZernelKubernetesHook",
+    "ZernelManifestOperator",
     "ZernelPodPhaseSensor",
     "ZernelSSHHook",
     "ZernelTrainOperator",
@@ -23,7 +29,10 @@ __all__ = [
 
 # Each is imported on first use, so that a training script loads no Airflow, and a DAG file no client library.
 _MODULES = {
+    "ZernelCancelOperator": "operators.cancel",
+    "ZernelJobSensor": "sensors.job",
     "ZernelKubernetesHook": "hooks.kubernetes",
+    "ZernelManifestOperator": "operators.manifest",
     "ZernelPodPhaseSensor": "sensors.pod_phase",
     "ZernelSSHHook": "hooks.ssh",
     "ZernelTrainOperator": "operators.train",

@@ -11,6 +11,13 @@ def get_provider_info() -> dict[str, object]:
         "name": "Zernel",
         "description": "Multi-node training on Kubernetes, on SSH GPU hosts or on the local machine.",
         "versions": [VERSION],
+        "operators": _modules("operators", "train", "manifest", "cancel"),
+        "sensors": _modules("sensors", "job", "pod_phase"),
+        "triggers": _modules("triggers", "job", "job_sensor", "pod_phase"),
+        "hooks": _modules("hooks", "kubernetes", "ssh"),
+        "task-decorators": [{"name": "zernel_train", "class-name": "airflow_zernel.decorators.train.zernel_train"}],
+        "extra-links": [f"airflow_zernel.links.{name}Link" for name in ("Dashboard", "MLflow", "Wandb", "TensorBoard")],
+        "plugins": [{"name": "zernel", "plugin-class": "airflow_zernel.ui.plugin.ZernelPlugin"}],
         "config": {
             "zernel": {
                 "description": "Settings of the airflow-zernel provider.",
@@ -29,3 +36,7 @@ def get_provider_info() -> dict[str, object]:
             },
         },
     }
+
+
+def _modules(package: str, *names: str) -> list[dict[str, object]]:
+    return [{"integration-name": "Zernel", "python-modules": [f"airflow_zernel.{package}.{name}" for name in names]}]

@@ -7,11 +7,11 @@ import os
 import sys
 from collections.abc import Sequence
 
-from airflow_zernel.cli import cancel, gc, listing, logs, plan
+from airflow_zernel.cli import cancel, doctor, gc, listing, logs, plan
 from airflow_zernel.core.errors import ZernelError
 from airflow_zernel.provider import VERSION
 
-COMMANDS = {"plan": plan, "list": listing, "logs": logs, "cancel": cancel, "gc": gc}
+COMMANDS = {"plan": plan, "list": listing, "logs": logs, "cancel": cancel, "gc": gc, "doctor": doctor}
 
 
 def main(words: Sequence[str] | None = None) -> int:

@@ -177,7 +177,9 @@ def _place(target: dict[str, Any]) -> str:
 
 def _metrics(metrics: dict[str, Any]) -> dict[str, Any]:
     return {
-        name[:LONGEST_NAME]: value if isinstance(value, int | float) and abs(value) < 1e300 else _clipped(str(value), 80)
+        name[:LONGEST_NAME]: value
+        if isinstance(value, int | float) and abs(value) < 1e300
+        else _clipped(str(value), 80)
         for name, value in islice(metrics.items(), MOST_METRICS)
     }
 

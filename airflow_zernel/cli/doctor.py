@@ -1,0 +1,178 @@
+"""Check a connection from end to end, with a small real job, and say how to mend what is wrong."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import json
+import secrets
+import time
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from airflow_zernel.cli.output import claim_stdout
+from airflow_zernel.core.errors import BadSpec, Refused, Unreachable, ZernelError
+
+if TYPE_CHECKING:
+    from airflow_zernel.core.backend import Backend
+    from airflow_zernel.core.job import Job
+    from airflow_zernel.core.record import Record
+
+PROBE = Path(__file__).with_name("doctor_probe.py")
+UNREACHABLE_ADVICE = "Check the address, and that this machine may connect to it, as workers and triggerers must."
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group(required=True)
+    where.add_argument("conn_id", nargs="?", help="an `ssh` or a `kubernetes` connection")
+    where.add_argument("--local", action="store_true", help="check this machine instead")
+    parser.add_argument(
+        "-o",
+        "--option",
+        type=_option,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="an argument of the target, as text or JSON, such as hosts=gpu1,gpu2 or kind=Job",
+    )
+    parser.add_argument("--image", help="for the test job. Without it, no job is run on Kubernetes")
+    parser.add_argument("--setup", help="shell lines to run first, as in a task")
+    parser.add_argument("--nodes", type=int, help="by default every SSH host, or 2 pods")
+    parser.add_argument("--gpus-per-node", type=int, default=0, help="with any, the nodes talk over NCCL")
+    parser.add_argument("--timeout", type=float, default=300, help="seconds for the test job (default: 300)")
+
+
+def run(arguments: Namespace) -> int:
+    report = _Report(claim_stdout())
+    try:
+        with report.step("Connection", "Its settings are valid."):
+            backend = _backend(arguments)
+            draft = _draft(backend, arguments)
+        asyncio.run(_examine(backend, draft, report, has_image=bool(arguments.image)))
+    except ZernelError:
+        return 1
+    return 0
+
+
+class _Report:
+    def __init__(self, out: TextIO) -> None:
+        self._out = out
+
+    def line(self, mark: str, text: str) -> None:
+        print(f"{mark:8}{text}".replace("\n", "\n" + " " * 8), file=self._out)
+
+    def detail(self, text: str) -> None:
+        self.line("", text)
+
+    def warn(self, text: str) -> None:
+        self.line("note", text.removeprefix("WARNING: "))
+
+    @contextlib.contextmanager
+    def step(self, name: str, success: str) -> Iterator[None]:
+        try:
+            yield
+        except ZernelError as error:
+            self.line("FAILED", f"{name}: {error}" + f"\n{UNREACHABLE_ADVICE}" * isinstance(error, Unreachable))
+            raise
+        self.line("ok", f"{name}: {success}")
+
+
+async def _examine(backend: Backend, draft: Record, report: _Report, *, has_image: bool) -> None:
+    try:
+        with report.step("Login", "The target answers, and accepts the credentials."):
+            await backend.read(draft.slot, draft.spec.nodes)
+        with report.step("Preflight", "Nothing stands in a job's way."):
+            await backend.check(draft, report.warn)
+        if backend.target["type"] == "kubernetes" and not has_image:
+            return report.line("skipped", "Test job: give --image, with Python and PyTorch in it, to run one.")
+        with report.step("Test job", f"{draft.spec.nodes} node(s) started PyTorch, met and added up their ranks."):
+            await _run_job(backend, draft, report)
+    finally:
+        await backend.close()
+
+
+async def _run_job(backend: Backend, draft: Record, report: _Report) -> None:
+    from airflow_zernel.core import submission
+    from airflow_zernel.core.job import Job
+    from airflow_zernel.core.monitor import Monitor, glance
+
+    job = Job(backend, await backend.write(draft), report.detail)
+    try:
+        await submission.stage(job, None)
+        await submission.launch(job, {})
+        if not job.record.started:
+            waiting = (await glance(backend, job.record)).waiting
+            raise Refused(f"It would have to wait. {waiting}\nMend that, or name fewer hosts and --nodes.")
+        await Monitor(job).follow()
+        if job.record.verdict and job.record.verdict.diagnosis:
+            raise Refused(str(job.record.verdict.diagnosis))
+    finally:
+        await _leave_nothing(job)
+
+
+async def _leave_nothing(job: Job) -> None:
+    from airflow_zernel.core.monitor import Monitor
+    from airflow_zernel.core.record import Diagnosis
+
+    await Monitor(job).halt(Diagnosis(cause="cancelled", message="The check was cut short."))
+    await job.remove()
+    await job.backend.forget(job.record)
+
+
+def _backend(arguments: Namespace) -> Backend:
+    from airflow_zernel.runtime.secrets import connection
+    from airflow_zernel.runtime.targets import backend_for
+
+    if arguments.local:
+        return backend_for({**dict(arguments.option), "type": "local"})
+    kind = connection("conn_id", arguments.conn_id).conn_type
+    if kind not in ("ssh", "kubernetes"):
+        raise BadSpec(f"{arguments.conn_id} is of the type {kind!r}. Name an `ssh` or a `kubernetes` connection.")
+    return backend_for({**dict(arguments.option), "type": kind, "conn_id": arguments.conn_id})
+
+
+def _draft(backend: Backend, arguments: Namespace) -> Record:
+    from airflow_zernel.core.identity import Attempt, Task
+    from airflow_zernel.core.record import Record
+    from airflow_zernel.core.spec import Spec
+
+    target, now = backend.target, time.time()
+    is_cluster = target["type"] == "kubernetes"
+    usual_nodes = 2 if is_cluster else len(target.get("hosts") or ["this machine"])
+    spec = {
+        "script": PROBE.name,
+        "files": {PROBE.name: PROBE.read_text(encoding="utf-8")},
+        "args": ["nccl" if arguments.gpus_per_node else "gloo"],
+        "launcher": "direct",  # torchrun would fail before the probe could say that PyTorch is missing
+        "procs_per_node": 1,
+        "nodes": usual_nodes if arguments.nodes is None else arguments.nodes,
+        "gpus_per_node": arguments.gpus_per_node,
+        "image": arguments.image or ("never-pulled" if is_cluster else None),
+        "setup": arguments.setup,
+        "wait_for_completion": False,  # so that nothing restarts it
+        "stop_grace": 5,
+        **dict.fromkeys(("queue_timeout", "start_timeout", "run_timeout"), arguments.timeout),
+    }
+    record = Record(
+        task=Task(deployment="doctor", dag_id="zernel", task_id="doctor", run_id=secrets.token_hex(8)),
+        owner=Attempt(id="doctor", try_number=1, max_tries=0),
+        spec=Spec.from_arguments(spec),
+        target=target,
+        created_at=now,
+        phase_since=now,
+        deadline=now + 3 * arguments.timeout,
+        lost_after=backend.lost_after,
+    )
+    backend.plan(record)  # raises for what this target cannot run
+    return record
+
+
+def _option(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise ArgumentTypeError(f"should be NAME=VALUE (got {text!r})")
+    with contextlib.suppress(ValueError):
+        return name, json.loads(value)
+    return name, value

@@ -1,0 +1,96 @@
+"""What a `ZernelJobSensor` asks about a job, and how it is answered, in a poke and in a trigger alike."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from airflow_zernel.core.backend import Backend, Say
+from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.model import Model, Name
+from airflow_zernel.core.record import Diagnosis
+from airflow_zernel.runtime import onlooker, outcome
+
+
+def _from_output(value: Any) -> Any:
+    return value.get("job", value) if isinstance(value, dict) else value
+
+
+def _check_name(job: str) -> str:
+    if not re.fullmatch(r"[a-z0-9-]+|\w+/[a-z0-9][a-z0-9.-]*", job):
+        raise ValueError("should be the job that a training task returned, as in train.output['job']")
+    return job
+
+
+JobName = Annotated[str, BeforeValidator(_from_output), AfterValidator(_check_name)]
+
+
+class Question(Model):
+    job: JobName
+    until: Literal["running", "checkpoint", "succeeded", "ended"] = "succeeded"
+    after: Name | None = None
+
+    @property
+    def is_foreign(self) -> bool:
+        return "/" in self.job
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Question:
+        if self.after and self.until != "checkpoint":
+            raise ValueError("after: it names the checkpoint that is no longer new, so it needs until='checkpoint'.")
+        if self.is_foreign and self.until == "checkpoint":
+            raise ValueError("until: a job that something else started has no agent to tell of its checkpoints.")
+        return self
+
+
+class Answer(Model):
+    kind: Literal["not_yet", "yes", "never", "failed"]  # `never`: the job succeeded without it
+    message: str
+    value: dict[str, Any] = Field(default_factory=dict)
+    diagnosis: Diagnosis | None = None
+
+
+def answers(backend: Backend, question: Question, say: Say) -> AsyncGenerator[Answer, None]:
+    """One soon, and more for as long as they are wanted."""
+    return _about_foreign(backend, question) if question.is_foreign else _about_ours(backend, question, say)
+
+
+async def _about_ours(backend: Backend, question: Question, say: Say) -> AsyncGenerator[Answer, None]:
+    async with contextlib.aclosing(onlooker.sightings(backend, question.job, say)) as sightings:
+        async for sighting in sightings:
+            value = {**outcome.summary(sighting.books), "state": sighting.state}
+            yield _answer(question, value, sighting.diagnosis, sighting.waiting)
+
+
+async def _about_foreign(backend: Any, question: Question) -> AsyncGenerator[Answer, None]:
+    if backend.target["type"] != "kubernetes":
+        raise BadSpec(f"job: {question.job!r} names a Kubernetes object, so target should be targets.kubernetes(...).")
+    from airflow_zernel.backends.kubernetes.manifests.foreign import watch_object
+
+    async with contextlib.aclosing(watch_object(backend, *question.job.split("/"))) as changes:
+        async for state, reason in changes:
+            failure = Diagnosis(cause="unknown", message=f"{question.job} failed. {reason}".strip())
+            value = {"job": question.job, "state": state}
+            yield _answer(question, value, failure if state == "failed" else None, reason)
+
+
+def _answer(question: Question, value: dict[str, Any], diagnosis: Diagnosis | None, note: str | None) -> Answer:
+    state, checkpoint = value["state"], value.get("checkpoint")
+    message = f"Job {question.job} {'has ended:' if state in onlooker.ENDS else 'is'} {state}. {note or ''}".strip()
+    if diagnosis and question.until != "ended":
+        return Answer(kind="failed", message=message, diagnosis=diagnosis)
+    is_met = {
+        "running": state in ("running", "succeeded"),
+        "checkpoint": checkpoint not in (None, question.after),
+        "succeeded": state == "succeeded",
+        "ended": state in onlooker.ENDS,
+    }
+    if is_met[question.until]:
+        return Answer(kind="yes", message=message, value=value)
+    if state == "succeeded":
+        return Answer(kind="never", message=f"Job {question.job} has succeeded with no new checkpoint.")
+    return Answer(kind="not_yet", message=message)

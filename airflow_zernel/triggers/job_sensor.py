@@ -1,0 +1,49 @@
+"""Wait on behalf of a deferred `ZernelJobSensor`."""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import AsyncIterator
+from typing import Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_zernel.core.backend import Backend
+from airflow_zernel.core.errors import BadSpec, Refused
+from airflow_zernel.runtime import outcome, targets
+from airflow_zernel.runtime.logs import say_to
+from airflow_zernel.runtime.questions import Answer, Question, answers
+
+
+class ZernelJobSensorTrigger(BaseTrigger):
+    def __init__(self, question: dict[str, Any], target: dict[str, Any], version: int = 1) -> None:
+        super().__init__()
+        self.question, self.target, self.version = question, target, version
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        arguments = {name: getattr(self, name) for name in ("question", "target", "version")}
+        return f"{type(self).__module__}.{type(self).__qualname__}", arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            backend = await targets.abackend_for(self.target)
+            try:
+                # As text, since Airflow would read some keys of a script's result as its own serialization.
+                event = {"answer": (await self._wait(backend)).model_dump_json()}
+            finally:
+                await backend.close()
+        except (BadSpec, Refused) as error:
+            event = {"error": f"The triggerer on {socket.gethostname()} cannot look at the job: {error}"}
+        yield TriggerEvent(event)
+
+    async def _wait(self, backend: Backend) -> Answer:
+        say, said = say_to(self.log), None
+        try:
+            async with contextlib.aclosing(answers(backend, Question(**self.question), say)) as stream:
+                while (answer := await anext(stream)).kind == "not_yet":
+                    if answer.message != said:
+                        say(said := answer.message)
+                return answer
+        except BadSpec as error:
+            return Answer(kind="failed", message=str(error), diagnosis=outcome.explain(error))

@@ -1,0 +1,33 @@
+"""Register the Training tab with Airflow."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from airflow.plugins_manager import AirflowPlugin
+
+if TYPE_CHECKING:
+    from starlette.types import Receive, Scope, Send
+
+
+class _LazyApp:
+    """Every task loads the plugins, and should not pay for importing a web framework."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        from airflow_zernel.ui.app import app
+
+        await app(scope, receive, send)
+
+
+class ZernelPlugin(AirflowPlugin):
+    name = "zernel"
+    fastapi_apps = [{"name": "Zernel", "url_prefix": "/zernel", "app": _LazyApp()}]  # noqa: RUF012
+    external_views = [  # noqa: RUF012
+        {
+            "name": "Training",
+            "url_route": "training",
+            "destination": "task_instance",
+            # Relative to the UI's <base>, so that it also holds for an Airflow that is served under a path.
+            "href": "zernel/?dag_id={DAG_ID}&task_id={TASK_ID}&map_index={MAP_INDEX}&run_id={RUN_ID}",
+        }
+    ]

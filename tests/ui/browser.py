@@ -1,0 +1,60 @@
+"""A real Chromium, logged in to the real Airflow."""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+from urllib.parse import quote
+
+import pytest
+
+PATIENCE = 120_000  # milliseconds
+
+
+@contextlib.contextmanager
+def logged_in(airflow):
+    playwright = pytest.importorskip("playwright.sync_api")
+    program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium on the PATH")
+    playwright.expect.set_options(timeout=PATIENCE)
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        context = browser.new_context(viewport={"width": 1600, "height": 1150}, timezone_id="UTC", locale="en-US")
+        context.set_default_timeout(PATIENCE)
+        token = airflow.http.headers["Authorization"].removeprefix("Bearer ")
+        context.add_cookies([{"name": "_token", "value": token, "url": airflow.url, "httpOnly": True}])
+        yield Browser(context, airflow.url)
+        browser.close()
+
+
+class Browser:
+    """What the tab asks of other sites is in `foreign`, and is never sent. Its errors are in `errors`."""
+
+    def __init__(self, context, url):
+        self.context, self._url, self.foreign, self.errors = context, url, [], []
+        context.route(lambda address: not address.startswith(f"{url}/"), self._refuse)
+        self.page = context.new_page()
+        self.page.on("pageerror", lambda error: "/zernel/" in (error.stack or "") and self.errors.append(error.stack))
+        self.page.on("console", self._note)
+        self.tab = self.page.frame_locator("iframe")
+
+    def open(self, task):
+        """Go to the task's page, and click on the tab."""
+        path = f"dags/{task.run.dag_id}/runs/{quote(task.run.run_id)}/tasks/{task.task_id}"
+        self.page.goto(f"{self._url}/{path}" + (f"/mapped/{task.map_index}" if task.map_index >= 0 else ""))
+        self.page.locator("a[href$='plugin/training']").click()
+        return self.tab
+
+    def style(self, selector, name):
+        return self.tab.locator(selector).first.evaluate("(element, name) => getComputedStyle(element)[name]", name)
+
+    def photograph(self, name):
+        if folder := os.environ.get("ZERNEL_TEST_SCREENSHOTS"):
+            self.page.screenshot(path=Path(folder, f"{name}.png"))
+
+    def _refuse(self, route):
+        self.foreign.append(route.request.url)
+        route.abort()
+
+    def _note(self, message):
+        if message.type == "error" and "/zernel/" in message.location["url"]:
+            self.errors.append(message.text)

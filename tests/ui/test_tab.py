@@ -1,0 +1,176 @@
+"""The Training tab, in a real browser, on a real Airflow whose triggerer follows jobs on real hosts."""
+
+import re
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from tests.support.sites import SSH, on
+from tests.support.waiting import holds_for, wait_until
+from tests.ui.browser import logged_in
+
+MARKUP = "<img src=x onerror=alert(1)>"
+TRACKER = "http://127.0.0.1:9/#/experiments/1/runs/abc"
+# It takes its orders from files that the test makes in a shared folder.
+SCRIPT = f"""
+import os, pathlib, signal, sys, time
+from airflow_zernel import training
+
+orders, restart = pathlib.Path(sys.argv[1]), int(os.environ["ZERNEL_RESTART"])
+print("View run bright-owl at: {TRACKER}")
+step = 0
+while not (orders / "finish").exists():
+    if not (orders / "rest").exists():
+        step += 1
+        training.report(step=step, loss=10 / (step + 9), accuracy=step / (step + 9), **{{{MARKUP!r}: {MARKUP!r}}})
+        training.checkpoint(f"s3://models/step-{{step // 10 * 10}}")
+    if os.environ["RANK"] == "1" and (orders / "fail").exists():
+        raise ValueError({MARKUP!r})
+    if os.environ["RANK"] == "1" and (orders / "evict").exists() and not restart:
+        agent = pathlib.Path(f"/proc/{{os.getppid()}}/stat").read_text().split()[3]
+        os.kill(int(agent), signal.SIGTERM)
+    time.sleep(0.1)
+"""
+
+
+@pytest.fixture
+def browser(airflow):
+    with logged_in(airflow) as browser:
+        yield browser
+        assert browser.errors == []
+
+
+def stored_view(task):
+    views = [row for row in task.run.rows("xcom") if row.key.startswith("_zernel_view_")]
+    return max(views, key=lambda row: row.key)
+
+
+@on(SSH)
+@pytest.mark.timeout(900)
+def test_a_queued_a_running_a_restarted_and_a_failed_job(airflow, site, browser):
+    from playwright.sync_api import expect
+
+    login = site.hosts.connection()
+    login["extra"]["dashboard_url"] = "http://127.0.0.1:9/d?job={job}&run={run_id}&to={to}"
+    target = {**site.target(gpus=[0]), "conn_id": airflow.add_connection(f"ui-{site.gate[-12:]}", **login)}
+    source = f"""
+        from airflow.sdk import DAG
+        from airflow_zernel import ZernelTrainOperator
+
+        with DAG(DAG_ID):
+            ZernelTrainOperator(
+                task_id="train", script="train.py", args=["{{{{ dag_run.conf.orders }}}}"], launcher="direct",
+                nodes=2, gpus_per_node=1, target={target!r},
+            )
+    """
+    dag = airflow.write_dag(source, {"train.py": SCRIPT})
+    orders = [site.hosts.new_shared_folder() for _ in range(2)]
+    first = dag.trigger({"orders": str(orders[0].there)}, run_id="manual__2030-01-01T00:00:00+00:00").task("train")
+    first.wait_for_log("[rank 1] View run")
+    second = dag.trigger({"orders": str(orders[1].there)}).task("train")
+
+    # Running
+    tab = browser.open(first)
+    state = tab.locator("header .badge")
+    expect(state).to_have_text("running")
+    expect(tab.locator("#nodes tbody tr")).to_have_text([re.compile(rf"{n}runninggpu\d\d+") for n in range(2)])
+    expect(tab.locator(".figures")).to_contain_text(re.compile(r"Step[\d,]+[\d.]+ s.*GPU hours0\.00.*s3://models/step"))
+    expect(tab.locator("figcaption b")).to_have_text(["loss", "accuracy"])
+    loss = tab.locator("figcaption span").first
+    expect(loss).not_to_have_text(loss.inner_text())
+    expect(tab.locator(".metrics")).to_contain_text(MARKUP * 2)
+    expect(tab.get_by_role("link", name="MLflow")).to_have_attribute("href", TRACKER)
+    links = airflow.api("GET", f"{first.run.path}/taskInstances/train/links")["extra_links"]
+    run_id, job = "manual__2030-01-01T00%3A00%3A00%2B00%3A00", tab.locator("header code").inner_text()
+    dashboard = f"http://127.0.0.1:9/d?job={job}&run={run_id}&to=now"
+    assert links == {"Dashboard": dashboard, "MLflow": TRACKER, "TensorBoard": None, "Weights & Biases": None}
+    assert first.state == "deferred"
+    browser.photograph("running")
+
+    # Queued behind it, at no cost to the database
+    second.wait("deferred")
+    tab = browser.open(second)
+    expect(state).to_have_text("queued")
+    expect(tab.locator(".waiting")).to_contain_text("GPU")
+    written, clock = stored_view(second).timestamp, tab.locator("header .line b")
+    expect(clock).not_to_have_text(clock.inner_text())
+    holds_for(lambda: stored_view(second).timestamp == written, "a quiet job writes nothing", 5)
+    browser.photograph("queued")
+
+    # Failed
+    (orders[0].here / "finish").touch()
+    expect(state).to_have_text("running")
+    expect(tab.locator("figcaption b")).to_have_count(2)
+    (orders[1].here / "evict").touch()
+    expect(tab.locator(".restarts li")).to_have_text(re.compile(r"1preemptedon gpu\d at step \d+"))
+    expect(state).to_have_text("running")
+    expect(tab.locator(".bar div[title^=running]")).to_have_count(2)
+    expect(tab.locator(".bar .mark")).to_have_text("1")
+    browser.photograph("restarted")
+
+    (orders[1].here / "fail").touch()
+    second.wait("failed")
+    expect(state).to_have_text("failed")
+    diagnosis = tab.locator(".diagnosis")
+    expect(diagnosis).to_contain_text(re.compile(r"user_errorrank 1 on gpu\d"))
+    expect(diagnosis).to_contain_text(f"ValueError: {MARKUP}")
+    assert diagnosis.bounding_box()["y"] < state.bounding_box()["y"]
+    assert tab.locator("img").count() == 0
+    expect(tab.locator("#runs tbody .badge")).to_have_text(["failed", "succeeded"])
+    browser.photograph("failed")
+
+    # It follows Airflow's theme, and leads to the other runs
+    light = browser.style("body", "color")
+    browser.page.evaluate("document.documentElement.classList.replace('light', 'dark')")
+    wait_until(lambda: browser.style("body", "color") != light, "the dark theme")
+    assert browser.style("body", "color") == browser.page.evaluate("getComputedStyle(document.body).color")
+    browser.photograph("dark")
+    tab.get_by_role("link", name=first.run.run_id).click()
+    expect(state).to_have_text("succeeded")
+    assert browser.foreign == []
+
+
+def test_a_mapped_task_and_one_that_failed_before_it_had_a_job(airflow, site, browser):
+    from playwright.sync_api import expect
+
+    source = f"""
+        from airflow.sdk import DAG
+        from airflow_zernel import ZernelTrainOperator
+
+        with DAG(DAG_ID):
+            ZernelTrainOperator.partial(task_id="train", command="true", target={site.target()!r}).expand(nodes=[1, 0])
+    """
+    run = airflow.write_dag(source).trigger().wait("failed")
+
+    expect(browser.open(run.task("train", 0)).locator("header .badge")).to_have_text("succeeded")
+    expect(browser.open(run.task("train", 1)).locator(".diagnosis")).to_contain_text(re.compile("bad_spec.*nodes:"))
+
+
+@pytest.mark.parametrize("route", ["view", "runs"])
+def test_nothing_is_served_without_a_login(airflow, route):
+    path = f"/zernel/dags/any/{route}?run_id=any&task_id=any"
+
+    assert httpx.get(airflow.url + path, trust_env=False, timeout=60).status_code == 401
+    assert airflow.http.get(path).status_code == {"view": 404, "runs": 200}[route]
+
+
+@pytest.mark.parametrize("route", ["view", "runs"])
+@pytest.mark.parametrize("lacking", ["TASK_INSTANCE", "XCOM"])
+def test_it_needs_both_permissions_on_that_very_dag(monkeypatch, route, lacking):
+    """With a stand-in for the auth manager, since Airflow's simple one has no permissions by DAG."""
+    from airflow.api_fastapi.core_api import security
+    from fastapi.testclient import TestClient
+
+    from airflow_zernel.ui.app import app
+
+    def is_authorized_dag(*, method, access_entity, details, user):
+        return (details.id, access_entity.name) != ("secret", lacking)
+
+    monkeypatch.setattr(security, "get_auth_manager", lambda: SimpleNamespace(is_authorized_dag=is_authorized_dag))
+    monkeypatch.setattr(security.DagModel, "get_team_name", lambda *_, **__: None, raising=False)
+    monkeypatch.setitem(app.dependency_overrides, security.get_user, lambda: "someone")
+    client = TestClient(app)
+
+    assert client.get(f"/dags/secret/{route}?run_id=a&task_id=b&dag_id=open").status_code == 403
+    assert client.get(f"/dags/open/{route}").status_code == 422  # past the check, and on to the missing arguments

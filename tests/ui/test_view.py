@@ -1,0 +1,193 @@
+"""What is stored for the Training tab, and how often."""
+
+import asyncio
+import json
+import math
+from types import SimpleNamespace
+
+import pytest
+
+from airflow_zernel.core import accounts
+from airflow_zernel.core.facts import Node, Snapshot
+from airflow_zernel.core.identity import Attempt, Task
+from airflow_zernel.core.record import Diagnosis, Record, Restart
+from airflow_zernel.core.spec import Spec
+
+TASK = Task(deployment="test", dag_id="dag", task_id="train", run_id="run")
+ATTEMPT = Attempt(id="0001", try_number=1, max_tries=1)
+
+
+def running(nodes=1, owner=ATTEMPT):
+    spec = Spec(command=["train"], nodes=nodes, gpus_per_node=8)
+    place = {"target": {"type": "local"}, "hosts": ["gpu1"], "started": True, "phase": "running"}
+    return Record(task=TASK, owner=owner, spec=spec, created_at=0, phase_since=5, **place)
+
+
+def snapshot(ran, nodes=1, **status):
+    status = {"state": "running", "age": ran + 5, "ran": ran, **status}
+    return Snapshot(tuple(Node(index, "up", f"gpu{index}", status=status) for index in range(nodes)))
+
+
+@pytest.fixture
+def view():
+    from airflow_zernel.runtime.view import View
+
+    return View()
+
+
+class Database:
+    """A stand-in for the XCom table, with a clock that the test moves."""
+
+    def __init__(self, monkeypatch):
+        from airflow_zernel.runtime import board
+
+        self.values, self.writes, self.said, self.now, self.is_down = {}, 0, [], 1000.0, False
+        monkeypatch.setattr(board, "time", SimpleNamespace(time=lambda: self.now))
+        monkeypatch.setattr(board.Board, "_free_at", 0)
+        self.board = lambda attempt=ATTEMPT: board.Board(TASK, attempt, self.said.append, self._answer)
+
+    def observe(self, board, record, seen, after=1):
+        self.now += after
+        asyncio.run(board(record, seen))
+
+    def view(self, attempt=ATTEMPT):
+        return self.values[f"_zernel_view_{attempt.id}"]
+
+    async def _answer(self, message):
+        if self.is_down:
+            raise ConnectionError("the API server is down")
+        if message.type == "SetXCom":
+            self.values[message.key], self.writes = json.loads(json.dumps(message.value)), self.writes + 1
+        return SimpleNamespace(value=self.values.get(message.key))
+
+
+@pytest.fixture
+def database(monkeypatch):
+    return Database(monkeypatch)
+
+
+def test_a_million_steps_stay_small_and_keep_their_ends_and_their_spike(view):
+    record, sizes = running(), []
+    for step in range(200, 1_000_001, 200):
+        metrics = {f"metric {n}": math.sin(step + n) for n in range(20)}
+        loss = 99 if step == 123_400 else 1000 / step
+        view.see(record, snapshot(step / 100, step=step, metrics={"loss": loss, **metrics}), step / 100)
+        sizes += [len(json.dumps(view.as_json()))] if step % 10_000 == 0 else []
+
+    loss = view.curves.points["loss"]
+    assert max(sizes) < 64_000
+    assert (loss[0], loss[-1]) == ((200, 5), (1_000_000, 0.001))
+    assert (123_400, 99) in loss
+    assert max(later[0] - earlier[0] for earlier, later in zip(loss, loss[1:], strict=False)) < 50_000
+    assert (view.step, view.speed) == (1_000_000, pytest.approx(100))
+
+
+def test_nodes_restarts_and_texts_are_bounded_and_the_odd_node_stays(view):
+    record = running(nodes=500)
+    for at in range(10, 3000, 10):
+        record = accounts.next_generation(record, Snapshot(()), Restart(at=at, cause="preempted", counted=False))
+        view.see(record, None, at)
+        view.see(record := record.but(hosts=[], started=True, phase="running", phase_since=at + 1), None, at + 1)
+    seen = snapshot(1, nodes=500, metrics={"x" * 9999 + str(n): "y" * 9999 for n in range(200)})
+    seen = Snapshot((*seen.nodes[:-1], Node(499, "unreachable", "gpu499")))
+    view.see(record, seen, 4000)
+    view.fail(Diagnosis(cause="user_error", message="frame\n" * 99_999 + "ValueError: the cause"))
+
+    assert len(json.dumps(view.as_json())) < 32_000
+    assert (view.restart_count, view.nodes[-1]["index"], view.nodes[-1]["state"]) == (299, 499, "unreachable")
+    assert view.diagnosis["message"].endswith("ValueError: the cause")
+
+
+def test_any_value_that_a_script_reports_can_be_stored(view):
+    metrics = {"nan": math.nan, "inf": -math.inf, "huge": 10**400, "list": [1], "nul": "a\0\ud800", "ok": 1}
+    urls = {"mlflow": "javascript:alert(1)", "wandb": "https://wandb.example/run"}
+    view.see(running(), snapshot(1, step=1, metrics=metrics, urls=urls), 6)
+
+    stored = json.loads(json.dumps(view.as_json(), allow_nan=False, ensure_ascii=False).encode())
+    assert [stored["metrics"][name] for name in ("nan", "inf", "list", "ok")] == ["nan", "-inf", "[1]", 1]
+    assert "\0" not in stored["metrics"]["nul"]
+    assert stored["curves"]["points"] == {"ok": [[1, 1]]}
+    assert stored["links"] == {"wandb": "https://wandb.example/run"}
+
+
+def test_a_restart_replaces_the_steps_that_are_redone_and_an_old_status_changes_nothing(view):
+    record = running()
+    for step in (10, 20, 30, 20):
+        view.see(record, snapshot(step, step=step, metrics={"loss": 100 - step}), 50)
+    assert view.curves.points["loss"] == [(10, 90), (20, 80), (30, 70)]
+
+    last = snapshot(30, step=30)
+    record = accounts.next_generation(record, last, Restart(at=60, cause="node_lost", step=30))
+    view.see(record, last, 60)
+    record = record.but(hosts=["gpu2"], started=True, phase="running", phase_since=70)
+    view.see(record, snapshot(1, step=15, metrics={"loss": 86}), 71)
+
+    assert view.curves.points["loss"] == [(10, 90), (15, 86)]
+    assert view.phases == [(0, "queued"), (5, "running"), (60, "queued"), (70, "running")]
+    assert view.gpu_hours == pytest.approx(8 * (35 + 6) / 3600, abs=1e-5)
+
+
+def test_metrics_without_steps_are_drawn_against_time(view):
+    for ran in (1, 2):
+        view.see(running(), snapshot(ran, metrics={"loss": 1 / ran}), ran)
+
+    assert (view.curves.axis, view.curves.points) == ("seconds", {"loss": [(1, 1), (2, 0.5)]})
+
+
+def test_a_quiet_job_writes_nothing_and_a_busy_one_seldom(database):
+    board, record = database.board(), running()
+    for ran in range(100):
+        database.observe(board, record, snapshot(ran, step=7))
+    assert database.writes == 1
+
+    for ran in range(100, 1100):
+        database.observe(board, record, snapshot(ran, step=ran), after=0.1)
+    assert 1 < database.writes <= 51
+
+    for _ in range(30):
+        database.observe(board, record, snapshot(1100, step=1099))
+    assert database.view()["step"] == 1099
+
+
+def test_many_busy_jobs_share_one_budget(database):
+    attempts = [ATTEMPT.but(id=f"{n:04}") for n in range(100)]
+    boards = [(database.board(attempt), running(owner=attempt)) for attempt in attempts]
+    for step in range(20):
+        for board, record in boards:
+            database.observe(board, record, snapshot(step, step=step), after=0.01)
+
+    assert 100 < database.writes <= 100 + 20 * 5
+
+
+def test_the_next_watcher_carries_on_and_one_that_wakes_late_does_no_harm(database):
+    frozen, successor, record = database.board(), database.board(), running()
+    database.observe(frozen, record, snapshot(1, step=1, metrics={"loss": 3}))
+    last = snapshot(2, step=2, metrics={"loss": 2})
+    database.observe(successor, accounts.close(record, last, 1040, None), last, after=40)
+    ended = database.view()
+    assert (ended["state"], ended["curves"]["points"]) == ("succeeded", {"loss": [[1, 3], [2, 2]]})
+
+    database.observe(frozen, record, snapshot(1.5, step=1, metrics={"loss": 2.5}))
+    assert database.view() == ended
+
+
+def test_a_stale_try_leaves_the_next_one_alone(database):
+    later = ATTEMPT.but(id="0002", try_number=2)
+    database.observe(database.board(later), running(owner=later), snapshot(1, step=1))
+    database.observe(database.board(), running(), snapshot(9, step=9))
+
+    assert (database.view(later)["try_number"], database.view(later)["step"]) == (2, 1)
+
+
+def test_an_outage_of_airflow_is_said_once_and_made_up_for(database):
+    board, record = database.board(), running()
+    database.observe(board, record, snapshot(1, step=1))
+    database.is_down = True
+    for _ in range(100):
+        database.observe(board, record, snapshot(2, step=2))
+    database.is_down = False
+    for _ in range(31):
+        database.observe(board, record, snapshot(2, step=2))
+
+    assert len(database.said) == 1
+    assert database.view()["step"] == 2
