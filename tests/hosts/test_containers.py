@@ -1,4 +1,4 @@
-"""Rootless Podman and Apptainer, for real. Docker's engine cannot run on the test bed, so only its command is tested."""
+"""Rootless Podman and Apptainer, for real. No Docker engine runs on the test bed: only its command is tested."""
 
 import os
 import shlex
@@ -50,7 +50,8 @@ class Engine:
             for host in HOSTS:
                 account.allow_user_namespaces(host)
                 account.append(host, ".config/containers/containers.conf", PODMAN_SETTINGS)
-                account.run(host, f"podman load -q -i {there}/image.tar")
+                # The job's own engine is to start the helper that stays, and must leave it none of the job's locks.
+                account.run(host, f"podman load -q -i {there}/image.tar && podman system migrate")
         else:
             self.image = f"{there}/sandbox"
             run_command("sh", "-c", "mkdir sandbox; tar -xOf image.tar layer.tar | tar -xC sandbox", cwd=here)

@@ -308,3 +308,14 @@ def test_trouble_with_a_jump_host_names_it(pool, new_sshd, hosts, connection):
     strict = connection(**hosts.connection(), port=new_sshd("gpu1", "AllowTcpForwarding=no").port)
     with pytest.raises(Refused, match="gpu2: the jump host does not forward to it"):
         logs_in(pool(hosts="gpu2", jump_conn_id=strict))
+
+
+def test_a_host_that_has_worked_and_then_refuses_is_waited_for(pool, account, hosts):
+    driver = pool(account.login, hosts="gpu1")
+    assert logs_in(driver)
+    hosts.console("gpu1", f"mv {account.home}/.ssh {account.home}/away")
+    account.close()
+    with pytest.raises(Unreachable, match="authentication failed"):
+        logs_in(driver)
+    hosts.console("gpu1", f"mv {account.home}/away {account.home}/.ssh")
+    driver.until(new_record(), lambda seen: seen.snapshots[-1].has_room)

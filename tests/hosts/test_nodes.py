@@ -200,3 +200,12 @@ def test_a_record_that_a_power_cut_tore_counts_as_absent(local, state, content):
     record = local.write(new_record())
     (state / "records" / f"{record.slot}.json").write_bytes(content)
     assert local.read(record.slot) is None
+
+
+def test_a_job_that_fills_the_disk_still_gets_its_verdict(runner, hosts, account):
+    hosts.console("gpu1", f"cd {account.home}; mkdir small; mount -t tmpfs -o size=80m tmpfs small")
+    conn_id = runner.add_connection("small", **{**hosts.connection(), **account.login})
+    script = "with open('weights', 'wb', buffering=0) as file:\n    while True: file.write(bytes(4096))"
+    task = runner.run(script, launcher="direct", target=targets.ssh(conn_id, state_dir="~/small/state"))
+    assert task.diagnosis["cause"] == "disk_full"
+    assert not account.run("gpu1", "ls small/state/jobs").stdout

@@ -20,8 +20,8 @@ class Folder:
 
     home: str
 
-    async def open(self, *, known):
-        shell = await _Subprocess().open(known=known)
+    async def open(self):
+        shell = await _Subprocess().open()
         shell.write(f"export HOME={self.home}\n".encode())
         return shell
 
@@ -65,7 +65,8 @@ def test_of_writers_who_read_the_same_revision_exactly_one_wins(worker, homes):
 
     for _ in range(3):
         (winner,) = [outcome for outcome in driver.call(race(record)) if not isinstance(outcome, Conflict)]
-        assert (record := driver.read(record.slot)) == winner
+        record = driver.read(record.slot)
+        assert record == winner
 
 
 def test_a_host_that_was_away_neither_hides_a_write_nor_admits_a_stale_one(worker):

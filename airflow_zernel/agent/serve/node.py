@@ -40,7 +40,7 @@ class Start(TypedDict):
 class Sight(TypedDict):
     state: str  # absent, starting, up or ended
     status: Status | None
-    loss: str | None  # why it ended without a last status: lease, reboot, disk, container or agent
+    loss: str | None  # why it ended without a last status: lease, reboot, disk or agent
 
 
 def folder_name(generation: int, index: int, submitted: float) -> str:
@@ -99,7 +99,7 @@ class Node:
             return Sight(state="ended", status=status, loss=None)
         if not self.kill():
             return Sight(state="up", status=status, loss=None)
-        loss = None if stopped and status is None and start["link"] else self._loss(start, status, rebooted)
+        loss = None if stopped and status is None and start["link"] else self._loss(start, rebooted)
         return Sight(state="ended", status=status, loss=loss)
 
     def kill(self) -> bool:
@@ -127,14 +127,12 @@ class Node:
         """Differs whenever the agent has said something, and is cheap enough to take many times a second."""
         return _stamp(self.events), _stamp(self.status_file)
 
-    def _loss(self, start: Start, status: Status | None, rebooted: bool) -> str:
+    def _loss(self, start: Start, rebooted: bool) -> str:
         if start["link"] is None:
             return "lease"
         if rebooted:
             return "reboot"
-        if shutil.disk_usage(self.folder).free < 2**20:
-            return "disk"
-        return "container" if start["container"] and status is None else "agent"
+        return "disk" if shutil.disk_usage(self.folder).free < 2**20 else "agent"
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from airflow_zernel.agent.serve.disk import drafted, locked, private_folder, read_json
 
 if TYPE_CHECKING:
     from pathlib import Path
+
+RESERVE_BYTES = 2 * 2**20
 
 
 class Copy(TypedDict):
@@ -30,6 +34,7 @@ def revision(copy: Copy | None) -> tuple[int, str]:
 class Records:
     def __init__(self, state: Path) -> None:
         self.folder = private_folder(state / "records")
+        self._reserve = self.folder / "reserve"
 
     def read(self, slot: str) -> Copy | None:
         return cast("Copy | None", read_json(self.folder / f"{slot}.json"))
@@ -49,6 +54,22 @@ class Records:
         Between two writes with the same count, the host that has to `decide` keeps the first. The others keep
         the greater, so that they come to agree whatever the order.
         """
+        try:
+            stored = self._store(copy, decide)
+        except OSError:  # a job has filled the disk, and nothing is cleaned up until its end is recorded
+            self._reserve.unlink(missing_ok=True)
+            return self._store(copy, decide)
+        if copy["startable"] and not self._reserve.exists():
+            with contextlib.suppress(OSError):
+                self._reserve.write_bytes(os.urandom(RESERVE_BYTES))
+        return stored
+
+    def delete(self, copy: Copy) -> None:
+        with locked(self.folder / "lock"):
+            if self.read(copy["slot"]) == copy:
+                (self.folder / f"{copy['slot']}.json").unlink()
+
+    def _store(self, copy: Copy, decide: bool) -> tuple[int, str]:
         path = self.folder / f"{copy['slot']}.json"
         with drafted(path, copy) as draft, locked(self.folder / "lock"):
             stored = revision(self.read(copy["slot"]))
@@ -56,8 +77,3 @@ class Records:
                 return stored
             draft.replace(path)
         return revision(copy)
-
-    def delete(self, copy: Copy) -> None:
-        with locked(self.folder / "lock"):
-            if self.read(copy["slot"]) == copy:
-                (self.folder / f"{copy['slot']}.json").unlink()

@@ -11,7 +11,7 @@ import time
 
 from airflow_zernel.agent.serve.records import Copy, revision
 from airflow_zernel.backends.hosts.pool import Answers, Pool
-from airflow_zernel.core.errors import Conflict, Refused
+from airflow_zernel.core.errors import Conflict, Refused, Unreachable
 from airflow_zernel.core.record import RETENTION, Record
 
 
@@ -77,7 +77,7 @@ class Ledger:
                 if tuple(attempt.given[name]) != revision(copy):
                     raise Conflict(f"The record of {copy['slot']} has changed.")
                 return names[position + 1 :]
-        raise failed.error()
+        raise Unreachable(str(failed.error("No host can store the job's record.")))
 
     async def _copies(self, op: str, slot: str, own: list[str] | None = None) -> Answers[Copy | None]:
         answers = await self._pool.ask_all([*self._pool.names, *(own or ())], op, slot=slot)

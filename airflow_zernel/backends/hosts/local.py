@@ -28,7 +28,7 @@ def local_backend(target: Mapping[str, Any]) -> Backend:
 
 @dataclass(frozen=True)
 class _Subprocess:
-    async def open(self, *, known: bool) -> Shell:
+    async def open(self) -> Shell:
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE)}
         # In a session of its own, so that a signal to the worker leaves it there to stop the job.
         process = await asyncio.create_subprocess_exec(
@@ -40,7 +40,7 @@ class _Subprocess:
         async def close() -> None:
             stdin.close()
             try:
-                await asyncio.wait_for(process.wait(), 5)
+                await asyncio.wait_for(process.communicate(), 5)
             except asyncio.TimeoutError:
                 with contextlib.suppress(ProcessLookupError):
                     process.kill()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import itertools
 import json
 import shlex
@@ -14,6 +15,9 @@ from typing import Any, Protocol
 from airflow_zernel.agent.serve.wire import MARKER, Reply, encode
 from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.zipapp import agent_zipapp
+
+REQUEST_SECONDS = 120
+CLOSED = "the connection closed"
 
 # Stores the agent under its digest, unless it is there, and then becomes it.
 LOADER = """
@@ -63,82 +67,90 @@ class Lost(Unreachable):
 class Session:
     def __init__(self, shell: Shell) -> None:
         self.disk = ""  # the same for hosts that share their state folder
+        self.end: asyncio.Future[Unreachable] = asyncio.get_running_loop().create_future()
         self._shell = shell
         self._buffer = bytearray()
         self._noise: deque[bytes] = deque(maxlen=5)
         self._ids = itertools.count()
         self._pending: dict[int, asyncio.Future[Reply]] = {}
-        self._end: Unreachable | None = None
-        self._overhearing = asyncio.create_task(self._overhear())
+        self._readers = [asyncio.create_task(self._overhear())]
 
     async def open(self, pythons: Iterable[str], state_dir: str) -> None:
         agent = await asyncio.to_thread(agent_zipapp)
         self._send(_bootstrap(pythons, [MARKER, state_dir, agent.digest, str(len(agent.content))]).encode())
-        while True:
+        word, _, rest = (await self._next_marked_line()).partition(" ")
+        if word == "send":
+            self._send(agent.content)
             word, _, rest = (await self._next_marked_line()).partition(" ")
-            if word == "send":
-                self._send(agent.content)
-            elif word == "ready":
-                self.disk = rest
-                return
-            else:
-                raise Refused(rest)
-
-    async def listen(self) -> None:
-        """Hand out replies until the channel ends, and raise why."""
-        while True:
-            line = await self._line()
-            if not line.startswith(b'{"id"'):  # from something that a start-up file left in the background
-                continue
-            header = json.loads(line)
-            data = await self._exactly(header["size"])
-            if (waiter := self._pending.get(header["id"])) and not waiter.done():
-                if "error" in header:
-                    waiter.set_exception(Refused(header["error"]))
-                else:
-                    waiter.set_result(Reply(header["result"], data))
+        if word != "ready":
+            raise Refused(rest)
+        self.disk = rest
+        self._readers.append(asyncio.create_task(self._listen()))
 
     async def request(self, op: str, args: dict[str, Any], data: bytes) -> Reply:
-        if self._end:
-            raise type(self._end)(str(self._end))
-        number = next(self._ids)
-        self._pending[number] = asyncio.get_running_loop().create_future()
+        loop, number = asyncio.get_running_loop(), next(self._ids)
+        reply = self._pending[number] = loop.create_future()
+        # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
+        silence = Unreachable(f"no answer in {REQUEST_SECONDS} s. Is the disk that holds state_dir hanging?")
+        timer = loop.call_later(REQUEST_SECONDS, self._give_up, silence)
         try:
             self._send(encode({"id": number, "op": op, "args": args}, data))
-            return await self._pending[number]
+            return await reply
         finally:
+            timer.cancel()
             del self._pending[number]
 
-    async def close(self, why: Unreachable) -> None:
-        if self._end:
-            return
-        self._end = why
-        for waiter in self._pending.values():
-            if not waiter.done():
-                waiter.set_exception(type(why)(str(why)))
-        self._overhearing.cancel()
+    async def aclose(self) -> None:
+        self._give_up(Lost(CLOSED))
+        for reader in self._readers:
+            reader.cancel()
+        await asyncio.wait(self._readers)
         await self._shell.close()
+
+    def _give_up(self, why: Unreachable) -> None:
+        if not self.end.done():
+            self.end.set_result(why)
+        for reply in self._pending.values():
+            if not reply.done():
+                reply.set_exception(type(why)(str(why)))
+
+    async def _listen(self) -> None:
+        try:
+            while True:
+                line = await self._line()
+                if line.startswith(b'{"id"'):  # a start-up file may have left something printing in the background
+                    header = json.loads(line)
+                    self._deliver(header, await self._exactly(header["size"]))
+        except Unreachable as error:
+            self._give_up(error)
+        except (EOFError, OSError, KeyError, ValueError):
+            self._give_up(Lost(CLOSED))
+
+    def _deliver(self, header: dict[str, Any], data: bytes) -> None:
+        if (reply := self._pending.get(header["id"])) and not reply.done():
+            if "error" in header:
+                reply.set_exception(Refused(header["error"]))
+            else:
+                reply.set_result(Reply(header["result"], data))
 
     def _send(self, data: bytes) -> None:
         try:
             self._shell.write(data)
         except OSError:
-            raise Lost("the connection closed") from None
+            self._give_up(Lost(CLOSED))
 
     async def _overhear(self) -> None:
         """Standard error has to be read, or it would fill up and stall the channel."""
-        try:
+        with contextlib.suppress(Unreachable):
             while text := await self._shell.errors.read(4096):
                 self._noise.extend(text.splitlines())
-        except Unreachable:
-            pass
 
     async def _next_marked_line(self) -> str:
         try:
             while not (line := await self._line()).startswith(MARKER.encode()):
                 self._noise.extend(line.splitlines() if line.strip() else [])
         except EOFError:
-            await asyncio.wait([self._overhearing], timeout=2)
+            await asyncio.wait(self._readers, timeout=2)
             said = " / ".join(line.decode(errors="replace").strip() for line in self._noise)
             raise Refused(f"its shell ended before the agent started. It said: {said[-600:] or 'nothing'}") from None
         return line.decode(errors="replace").removeprefix(MARKER).strip()

@@ -20,7 +20,7 @@ from airflow_zernel.backends.hosts.backend import HostsBackend
 from airflow_zernel.backends.hosts.hostfile import Address, parse_address
 from airflow_zernel.backends.hosts.login import Login, parse_known_hosts
 from airflow_zernel.backends.hosts.pool import Pool
-from airflow_zernel.backends.hosts.session import Lost, Shell
+from airflow_zernel.backends.hosts.session import CLOSED, Lost, Shell
 from airflow_zernel.backends.hosts.target import SSHTarget
 from airflow_zernel.backends.sharing import Shared
 from airflow_zernel.core.backend import Backend
@@ -51,14 +51,14 @@ class SSHRoute:
     login: Login
     jump: SSHRoute | None = None
 
-    async def open(self, *, known: bool) -> Shell:
+    async def open(self) -> Shell:
         async with contextlib.AsyncExitStack() as stack:
             tunnel = None
             if jump := self.jump:
                 shared = _JUMPS.acquire(jump, lambda: _Jump(jump))
                 stack.push_async_callback(_JUMPS.release, jump)
-                tunnel = await shared.connection(known)
-            connection = await self.connect(tunnel, known)
+                tunnel = await shared.connection()
+            connection = await self.connect(tunnel)
             stack.callback(connection.abort)
             try:
                 # Any login shell can run one bare word. The rest goes to its standard input.
@@ -67,7 +67,7 @@ class SSHRoute:
                 raise Unreachable(f"no session could be opened: {error}") from None
             return Shell(process.stdin.write, _Stream(process.stdout), _Stream(process.stderr), stack.pop_all().aclose)
 
-    async def connect(self, tunnel: asyncssh.SSHClientConnection | None, known: bool) -> asyncssh.SSHClientConnection:
+    async def connect(self, tunnel: asyncssh.SSHClientConnection | None) -> asyncssh.SSHClientConnection:
         deadline, pause = time.monotonic() + THROTTLED_SECONDS, 0.2
         while True:
             attempt = _Attempt(self, tunnel)
@@ -77,7 +77,7 @@ class SSHRoute:
                 if time.monotonic() > deadline:
                     raise Unreachable("its sshd closes new connections") from None
             except (asyncssh.Error, OSError, asyncio.TimeoutError) as error:
-                raise attempt.explain(error, known) from None
+                raise attempt.explain(error) from None
             await asyncio.sleep(random.uniform(0, pause := min(2 * pause, 4)))
 
 
@@ -88,10 +88,10 @@ class _Jump:
         self._route = route
         self._attempt: asyncio.Task[asyncssh.SSHClientConnection] | None = None
 
-    async def connection(self, known: bool) -> asyncssh.SSHClientConnection:
+    async def connection(self) -> asyncssh.SSHClientConnection:
         attempt = self._attempt
         if attempt is None or (attempt.done() and (attempt.exception() or attempt.result().is_closed())):
-            attempt = self._attempt = asyncio.create_task(self._route.connect(None, known))
+            attempt = self._attempt = asyncio.create_task(self._route.connect(None))
         try:
             return await asyncio.shield(attempt)
         except (Refused, Unreachable) as error:
@@ -112,7 +112,7 @@ class _Stream:
         except (asyncssh.Error, OSError) as error:
             if "keepalive" in str(error):
                 raise Unreachable("it does not answer") from None
-            raise Lost("the connection closed") from None
+            raise Lost(CLOSED) from None
 
 
 class _Attempt(asyncssh.SSHClient):
@@ -144,7 +144,7 @@ class _Attempt(asyncssh.SSHClient):
         self._offered = key
         return self._has_entry and self._login.allow_host_key_change
 
-    def explain(self, error: Exception, known: bool) -> Refused | Unreachable:
+    def explain(self, error: Exception) -> Refused | Unreachable:
         if isinstance(error, asyncssh.PermissionDenied):
             return Refused(
                 f"authentication failed for {self._user}. Check the login, and the key or password, of the connection "
@@ -158,7 +158,7 @@ class _Attempt(asyncssh.SSHClient):
             kind = Refused if error.code == asyncssh.OPEN_ADMINISTRATIVELY_PROHIBITED else Unreachable
             return kind(f"the jump host does not forward to it: {error.reason}")
         if isinstance(error, socket.gaierror):
-            kind = Unreachable if known or error.errno == socket.EAI_AGAIN else Refused
+            kind = Unreachable if error.errno == socket.EAI_AGAIN else Refused
             return kind(f"the name {self._host} does not resolve: {error.strerror}.")
         if isinstance(error, FileNotFoundError | PermissionError) and error.filename:
             return Refused(f"{error.filename}, which ~/.ssh/config names, cannot be used: {error.strerror}.")

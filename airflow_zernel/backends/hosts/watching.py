@@ -7,6 +7,7 @@ import re
 from collections import deque
 from collections.abc import AsyncGenerator, Iterator
 
+from airflow_zernel.agent.protocol import Status
 from airflow_zernel.agent.serve.node import Sight, folder_name
 from airflow_zernel.backends.hosts.pool import Pool
 from airflow_zernel.core.errors import Refused, Unreachable
@@ -95,16 +96,16 @@ class _Watcher:
             if lines.first is None:
                 self._complaints.extend(lines.lines)
             yield lines
-        fault = self._fault(sight["loss"]) if sight["loss"] else None
+        fault = self._fault(sight["loss"], sight["status"]) if sight["loss"] else None
         self.node = Node(self.node.index, _PRESENCES[sight["state"]], self._host, status=sight["status"], fault=fault)
         steady = 0 < len(data) < 2**16 and (sight["status"] or {}).get("state") == "running"
         self.trouble, self._known, self._pause = None, sight, BATCH_SECONDS * steady
 
-    def _fault(self, loss: str) -> Fault:
-        if loss != "container":
-            return _FAULTS[loss]
+    def _fault(self, loss: str, status: Status | None) -> Fault:
         said = "\n".join(self._complaints)
+        if loss != "agent" or status or not said:
+            return _FAULTS[loss]
         if re.search(r"(error|fatal).*(pull|manifest|docker://)", said, re.IGNORECASE):
             return Fault("image_pull", said, "Check image=, and that the SSH user may pull it on the host.")
-        advice = "Check container_args, and that the image has the target's python."
-        return Fault("unknown", f"The container did not start.\n{said}".strip(), advice)
+        advice = "In a container, check container_args, and that the image has the target's python."
+        return Fault("unknown", f"The node's agent did not start.\n{said}", advice)
