@@ -15,7 +15,7 @@ def claim(record: Record | None, attempt: Attempt) -> Claim:
     if record is None:
         return "submit"
     owner = record.owner
-    if attempt.id < owner.id and attempt.try_number <= owner.try_number:
+    if attempt.id < owner.id:
         return "give_way"  # a worker that woke up after its task had moved on
     if attempt == owner:
         return "adopt" if record.staged and not (record.stop or record.verdict) else "replace"

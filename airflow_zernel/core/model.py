@@ -43,7 +43,8 @@ class Model(BaseModel):
         if problem["type"] == "missing":
             return f"{where}: this is required."
         advice = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
-        return f"{where}: {advice} (got {problem['input']!r:.80})."
+        # What is given where a secret's name belongs may be the secret.
+        return f"{where}: {advice}." if name == "secrets" else f"{where}: {advice} (got {problem['input']!r:.80})."
 
 
 def _as_text(value: Any) -> Any:

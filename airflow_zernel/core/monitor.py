@@ -129,7 +129,7 @@ class _Watch:
             self._news.set()  # the next decision may follow from this one
             if not stored:
                 return False
-            self._say_changes(before, record)
+            self._say_changes(before, record, decision)
         if self._archive and decision.action in ("restart", "finish") and record.spec == before.spec:
             await self._archive.discard_parts()
         if self._observer:
@@ -163,13 +163,8 @@ class _Watch:
             self._job.say(f"Waiting: {waiting}")
         self._waiting = waiting
 
-    def _say_changes(self, before: Record, after: Record) -> None:
-        if after.generation != before.generation:
-            reason = before.stop.diagnosis if before.stop else after.restarts[-1].cause
-            self._job.say(f"Restarting all ranks (restart {len(after.restarts)}), after {reason}")
+    def _say_changes(self, before: Record, after: Record, decision: Decision) -> None:
+        if decision.action == "restart":
+            self._job.say(f"Restarting all ranks (restart {len(after.restarts)}), after {decision.diagnosis}")
         elif after.state != before.state:
-            self._job.say(f"Job {after.name} is now {after.state}." if not after.verdict else _ended(after))
-
-
-def _ended(record: Record) -> str:
-    return f"Job {record.name} has ended: {record.state}."
+            self._job.say(f"Job {after.name} {'has ended:' if after.verdict else 'is now'} {after.state}.")

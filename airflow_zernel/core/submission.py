@@ -127,8 +127,7 @@ async def _submit(backend: Backend, draft: Record, previous: Record | None, say:
         generation=generation,
         first_generation=generation,
         phase_since=time.time(),
-        avoid=previous.avoid if previous else [],
-    )
+    ).after(previous)
     job = Job(backend, await patiently(lambda: backend.write(record), say), say)
     say(f"Submitting job {record.name}:\n{backend.plan(record)}")
     return job

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from airflow_zernel.compat import conf
+from airflow_zernel.core import signatures
 from airflow_zernel.core.backend import Backend, Say
 from airflow_zernel.core.bundle import Bundle, pack
 from airflow_zernel.core.identity import Attempt, Task
@@ -39,6 +41,7 @@ def draw_up(operator: JobOperator, context: Any, task: Task, attempt: Attempt, s
         phase_since=began,
         deadline=began + operator.execution_timeout.total_seconds() if operator.execution_timeout else None,
         lost_after=backend.lost_after,
+        signatures=signatures.load(conf.get("zernel", "signatures_file", fallback="")),
     )
     backend.plan(record)  # raises for what this target cannot run
     return Draft(backend, record, bundle)

@@ -1,0 +1,50 @@
+import asyncio
+
+import pytest
+from upath import UPath
+
+from airflow_zernel.core import archive as archive_module
+from airflow_zernel.core.archive import Archive
+from airflow_zernel.core.record import Mark
+from tests.core.records import TASK, draft
+from tests.core.test_relay import batch
+
+
+@pytest.fixture
+def record(tmp_path):
+    return draft(log_dir=f"file://{tmp_path}")
+
+
+async def feed(archive, *batches):
+    for each in batches:
+        await archive.add(each)
+    return archive
+
+
+def test_a_second_watcher_completes_the_log_of_one_that_died(record, tmp_path, monkeypatch):
+    async def run():
+        monkeypatch.setattr(archive_module, "PART_BYTES", 40)
+        first = await feed(Archive(record, UPath, print), batch(0, 4), batch(4, 2))
+        assert first.hold_back({"s0": Mark(lines=6, position="at 6")}) == {"s0": Mark(lines=6, position="at 4")}
+        second = await feed(Archive(record, UPath, print), batch(2, 4), batch(9, 1), batch(12, 0))
+        assert await second.close()
+        await second.discard_parts()
+
+    asyncio.run(run())
+    [whole] = (tmp_path / TASK.slot).iterdir()
+    assert whole.read_text().splitlines() == [
+        *(f"[rank 0] {n}" for n in range(6)),
+        *("[node 0] ... 3 lines did not reach Airflow.", "[rank 0] 9", "[node 0] ... 2 lines did not reach Airflow."),
+    ]
+
+
+def test_a_store_that_fails_is_reported_once(record, tmp_path):
+    (tmp_path / TASK.slot).write_text("a file, where the folder should be")
+    said = []
+
+    async def run():
+        return await (await feed(Archive(record, UPath, said.append), batch(0, 1))).close()
+
+    assert asyncio.run(run()) is False
+    assert len(said) == 1
+    assert "log_dir: cannot write" in said[0]

@@ -1,0 +1,66 @@
+"""Who may take over which job."""
+
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
+from airflow_zernel.runtime import identity
+from tests.support.sites import JOB, LOCAL, SSH, on
+from tests.support.waiting import wait_until
+from tests.training.test_nodes import WAIT
+
+
+def start(runner, site, **arguments):
+    task = runner.start(WAIT, args=[site.gate], launcher="direct", retries=1, **site.arguments(), **arguments)
+    return task.wait_for_log("] waiting")
+
+
+def test_a_retry_keeps_the_job_as_it_began_and_says_so(runner, site):
+    retry = start(runner, site).drain().wait().retry(env={"RATE": "2"})
+    retry.wait_for_log("it keeps the env that it began with")
+    site.open_gate()
+    assert retry.value["state"] == "succeeded"
+    assert "Submitting" not in retry.log
+    assert "] waiting" not in retry.log
+
+
+def test_a_job_that_failed_between_tries_does_not_use_up_the_retry(runner, site):
+    first = start(runner, site).drain().wait()
+    site.live()[0].kill()
+    [status] = site.state_dir.rglob("status.json")
+    wait_until(lambda: '"state":"failed"' in status.read_text(), "the node's verdict")
+    site.open_gate()
+    retry = first.retry()
+    assert retry.value["state"] == "succeeded"
+    assert "Adopted" not in retry.log
+
+
+def test_an_attempt_whose_job_was_adopted_leaves_it_alone(runner, site):
+    first = start(runner, site)
+    retry = first.retry().wait_for_log("Adopted")
+    retry.state = "failed"  # as the first try's worker would find it, long after
+    assert first.drain().error
+    assert site.live()
+    site.open_gate()
+    assert retry.value["state"] == "succeeded"
+
+
+@on(LOCAL, SSH, JOB)
+def test_two_deployments_with_the_same_task_and_run_never_touch_each_others_jobs(runner, site, monkeypatch):
+    monkeypatch.delenv("AIRFLOW__ZERNEL__DEPLOYMENT_ID")
+    monkeypatch.setattr(identity, "SETTLING_SECONDS", 0)
+    production = start(runner, site)
+    runner.variables.clear()  # another Airflow's database
+    staging = production.clear().wait_for_log("] waiting")
+    staging.mark("failed").wait()
+    wait_until(lambda: site.open_gate() or production.done, "the job to end")
+    assert production.value["state"] == "succeeded"
+    assert production.value["job"] not in staging.log
+
+
+def test_first_tasks_that_start_at_once_agree_on_the_deployments_id(runner, monkeypatch):
+    monkeypatch.delenv("AIRFLOW__ZERNEL__DEPLOYMENT_ID")
+    all_found_none, write = Barrier(4), identity.Variable.set
+    monkeypatch.setattr(identity.Variable, "set", lambda *words: (all_found_none.wait(), write(*words)))
+    with ThreadPoolExecutor(4) as pool:
+        ids = set(pool.map(lambda _: identity.deployment_id(), range(4)))
+    assert ids == {runner.variables["zernel_deployment_id"]}
