@@ -59,6 +59,7 @@ def kubernetes(
     volcano_queue: Any = None,
     topology: Any = None,
     network: Any = None,
+    profile: Any = None,
     labels: Any = None,
     annotations: Any = None,
     lost_after: Any = None,

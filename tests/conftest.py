@@ -1,1 +1,6 @@
-pytest_plugins = ["tests.support.plugin", "tests.support.fixtures", "tests.support.job_fixtures"]
+pytest_plugins = [
+    "tests.support.plugin",
+    "tests.support.fixtures",
+    "tests.support.job_fixtures",
+    "tests.support.controllers",
+]

@@ -15,6 +15,7 @@ from kubernetes import client, config
 
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
 from airflow_zernel.backends.kubernetes.credentials import Credentials
+from airflow_zernel.backends.kubernetes.manifests.backend import ManifestBackend
 from airflow_zernel.backends.kubernetes.options import resolve
 from airflow_zernel.compat import conf
 from airflow_zernel.core.errors import BadSpec, Refused, ZernelError
@@ -32,14 +33,14 @@ class ZernelKubernetesHook(KubernetesHook):
     def __init__(self, conn_id: str = "kubernetes_default") -> None:
         super().__init__(conn_id=conn_id)
 
-    def backend(self, target: Mapping[str, Any], folder: str | os.PathLike[str] | None = None) -> KubernetesBackend:
+    def backend(self, target: Mapping[str, Any], folder: str | os.PathLike[str] | None = None) -> ManifestBackend:
         """Reaches no cluster. A relative `pod_template` file is looked for in `folder`, by default that of the DAGs."""
         defaults = self.conn_extras.get("zernel") or {}
         if not isinstance(defaults, dict):
             raise BadSpec(f"In the extras of the connection {self.conn_id}, 'zernel' should be a JSON object.")
         defaults = {"namespace": self.get_namespace(), **defaults}
         where = Path(folder or conf.get("core", "dags_folder"))
-        return KubernetesBackend(self.credentials(), resolve({**target, "conn_id": self.conn_id}, defaults, where))
+        return ManifestBackend(self.credentials(), resolve({**target, "conn_id": self.conn_id}, defaults, where))
 
     def credentials(self) -> Credentials:
         """Fetches the connection now, so that using the result needs no more of Airflow."""
@@ -48,7 +49,7 @@ class ZernelKubernetesHook(KubernetesHook):
 
     def set_priority(self, job: str, priority_class: str, namespace: str | None = None) -> None:
         """Change the priority of a job that waits in a Kueue or Volcano queue. A restart has the task's own."""
-        self._run(namespace, lambda backend: backend.set_priority(job, priority_class))
+        self.run(namespace, lambda backend: backend.set_priority(job, priority_class))
 
     def test_connection(self) -> tuple[bool, str]:
         async def ask(backend: KubernetesBackend) -> str:
@@ -57,11 +58,12 @@ class ZernelKubernetesHook(KubernetesHook):
             return f"Connected to Kubernetes {version['gitVersion']}, in the namespace {backend.namespace}."
 
         try:
-            return True, self._run(None, ask)
+            return True, self.run(None, ask)
         except ZernelError as error:
             return False, str(error)
 
-    def _run(self, namespace: str | None, action: Callable[[KubernetesBackend], Awaitable[T]]) -> T:
+    def run(self, namespace: str | None, action: Callable[[KubernetesBackend], Awaitable[T]]) -> T:
+        """Do something with the backend of a namespace, from code that is not asynchronous."""
         backend = self.place(namespace)
 
         async def run() -> T:
@@ -72,24 +74,25 @@ class ZernelKubernetesHook(KubernetesHook):
 
         return asyncio.run(run())
 
-    def place(self, namespace: str | None = None) -> KubernetesBackend:
+    def place(self, namespace: str | None = None) -> ManifestBackend:
         """A backend for the jobs that are in a namespace already, which no other default bears on."""
         defaults = self.conn_extras.get("zernel")
         own = defaults.get("namespace") if isinstance(defaults, dict) else None
         return self.backend({"version": 1, "namespace": namespace or own or self.get_namespace() or "default"})
 
-    def _load_configuration(self) -> client.Configuration:
+    def _load_configuration(self) -> Any:
         """Into an object of its own: the library's default one is shared by every cluster in the process."""
         stock = KubernetesHook(conn_id=self.conn_id, client_configuration=client.Configuration())
         stock.conn_extras = self.conn_extras
-        path = self._get_field("kube_config_path")
+        field: Callable[[str], Any] = self._get_field
+        path = field("kube_config_path")
         if path and not any(Path(each).expanduser().is_file() for each in path.split(os.pathsep)):
             raise Refused(
                 f"The kubeconfig {path} of the connection {self.conn_id} does not exist on this machine. Put it on "
                 "every worker and triggerer, or put its content in the connection's kube_config."
             )
         try:
-            if self._get_field("in_cluster"):  # The stock hook loads this one into the default object only.
+            if field("in_cluster"):  # The stock hook loads this one into the default object only.
                 config.load_incluster_config(stock.client_configuration)
             with stock.get_conn() as api:
                 return api.configuration

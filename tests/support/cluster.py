@@ -1,6 +1,7 @@
 """The Kubernetes cluster that `ZERNEL_TEST_KUBECONFIG` names. No other is ever used."""
 
 import gzip
+import json
 import os
 import secrets
 from pathlib import Path
@@ -49,6 +50,10 @@ class Cluster(kube_api.Api):
 
     def kubectl(self, *arguments, **options):
         return run_command("kubectl", "--kubeconfig", self.kubeconfig, *arguments, **options)
+
+    def own_context(self):
+        """The kubeconfig's current context alone, with its files inlined."""
+        return json.loads(self.kubectl("config", "view", "--minify", "--flatten", "--raw", "-o", "json").stdout)
 
     def new_namespace(self):
         name = kube_api.namespace_prefix() + secrets.token_hex(3)

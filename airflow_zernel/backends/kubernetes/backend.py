@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import copy
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
@@ -15,7 +16,9 @@ from airflow_zernel.backends.kubernetes.client import Client
 from airflow_zernel.backends.kubernetes.credentials import Credentials
 from airflow_zernel.backends.kubernetes.informer import connect, disconnect
 from airflow_zernel.backends.kubernetes.kinds import IndexedJob, Kind, PyTorchJob
+from airflow_zernel.backends.kubernetes.merge import merge
 from airflow_zernel.backends.kubernetes.options import Options
+from airflow_zernel.backends.kubernetes.profile import read_profile
 from airflow_zernel.backends.kubernetes.resources import (
     CONFIG_MAPS,
     POD_GROUPS,
@@ -49,6 +52,7 @@ class KubernetesBackend:
     def __init__(self, credentials: Credentials, options: Options) -> None:
         self.credentials, self.namespace, self._options = credentials, options.namespace, options
         self._connected: Client | None = None
+        self._checked: Kind | None = None
 
     @property
     def target(self) -> dict[str, Any]:
@@ -74,18 +78,22 @@ class KubernetesBackend:
             await disconnect(client)
 
     def plan(self, record: Record) -> str:
-        kind = kind_of(record)
-        notes = [f"Its pods mount the ConfigMap {record.name} (agent and plan) and the Secret {record.name}."]
-        if record.code:
-            notes.append(f"They also mount the code, from the ConfigMaps {shipping.chunk_name(record, 0)} and on.")
-        if isinstance(kind, TrainJob):
+        kind = self._kind(record)
+        notes = ["The volume zernel-input holds the agent, its plan and the secrets. The code's ConfigMaps are added."]
+        if kind.options.profile and not kind.is_inspected:
+            notes.append(f"The profile {kind.options.profile} is read from the cluster, and laid under this pod.")
+        if isinstance(kind, TrainJob) and not kind.is_inspected:
             notes.append("This is for Trainer 2.3 and a cluster runtime. What is submitted suits what the cluster has.")
-        objects = filter(None, (kind.job((), notes.append), kind.service(), kind.pod_group()))
+        objects = filter(
+            None, (kind.job((), _unsaid if kind.is_inspected else notes.append), kind.service(), kind.pod_group())
+        )
         placed = [{**each, "metadata": {**each["metadata"], "namespace": self.namespace}} for each in objects]
         return "".join(f"# {note}\n" for note in notes) + yaml.dump_all(placed, Dumper=_Dumper, sort_keys=False)
 
     async def check(self, record: Record, say: Say) -> None:
-        await preflight.check(self.client, kind_of(record), say)
+        kind = await self._with_profile(record)
+        await preflight.check(self.client, kind, say)
+        self._checked = kind
 
     async def read(self, slot: str, nodes: int | None = None) -> Record | None:
         return await self._store.read(slot)
@@ -109,18 +117,20 @@ class KubernetesBackend:
         return []
 
     async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
-        client, kind = self.client, kind_of(record)
+        client, kind = self.client, self._kind(record)
         owner = await self._store.owner(record)
         if not owner:
             return
-        await kind.inspect(client)
+        if not kind.is_inspected:
+            kind = await self._with_profile(record)
+            await kind.inspect(client)
         chunks = await shipping.staged_chunks(client, self.namespace, record)
         plan = pod.node_plan(kind.options, record, chunks, node=kind.node_variable, leader=kind.leader)
         for resource, body in (
             (CONFIG_MAPS, await asyncio.to_thread(shipping.plan_object, record, plan, kind.options.kind)),
             (SECRETS, shipping.secret_object(record, secrets, token)),
             (SERVICES, kind.service()),
-            (kind.resource, kind.job(chunks, lambda warning: None)),  # `check` has given the warnings.
+            (kind.resource, kind.job(chunks, _unsaid)),
         ):
             if body:
                 await client.ensure(resource, self.namespace, _owned(body, owner))
@@ -160,6 +170,24 @@ class KubernetesBackend:
         kind = kind_of(record)
         await queues.set_priority(self.client, kind.options, kind.resource, kind.name, priority_class)
 
+    def pod_selector(self, record: Record) -> str:
+        return kind_of(record).pod_selector
+
+    def _kind(self, record: Record) -> Kind:
+        """With what `check` has learnt of the cluster, so that what is shown and started is what was checked."""
+        if not self._checked or self._checked.record.target != record.target:
+            return kind_of(record)
+        kind = copy.copy(self._checked)
+        kind.record = record
+        return kind
+
+    async def _with_profile(self, record: Record) -> Kind:
+        kind = kind_of(record)
+        if kind.options.profile:
+            base = await read_profile(self.client, self.namespace, kind.options.profile)
+            kind.options = kind.options.but(pod_template=merge(base, kind.options.pod_template))
+        return kind
+
     async def _remove_generation(self, name: str, kind_name: str) -> None:
         kind = KINDS[kind_name]
         doomed = [(kind.resource, kind.object_name(name)), (SECRETS, name)]
@@ -167,6 +195,10 @@ class KubernetesBackend:
             doomed.append((SERVICES, name))
         await asyncio.gather(*(self.client.delete(resource, self.namespace, each) for resource, each in doomed))
         await self.client.delete(CONFIG_MAPS, self.namespace, name)
+
+
+def _unsaid(warning: str) -> None:
+    """For warnings that `check` has given already."""
 
 
 def _owned(body: Object, owner: Object) -> Object:

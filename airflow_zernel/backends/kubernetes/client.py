@@ -20,8 +20,7 @@ LONGEST_RETRY_AFTER = 30
 PAGE = 100
 ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 ANSWER_SECONDS = 45
-REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=90, sock_connect=10)
-STREAM_TIMEOUT = aiohttp.ClientTimeout(sock_connect=10)
+REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=10, sock_read=ANSWER_SECONDS)
 
 
 class Rejected(Refused):
@@ -128,9 +127,7 @@ class Client:
             attempts_left -= 1
             headers = {"User-Agent": "airflow-zernel", **login.headers, **(options.get("headers") or {})}
             settings = {"timeout": REQUEST_TIMEOUT, **login.options, **options, "headers": headers}
-            response = await asyncio.wait_for(
-                self._http.request(method, login.server + path, **settings), ANSWER_SECONDS
-            )
+            response = await self._http.request(method, login.server + path, **settings)
             if response.ok:
                 return response
             async with response:
@@ -198,3 +195,12 @@ async def split_lines(chunks: AsyncIterator[bytes], longest: int) -> AsyncIterat
             yield lines
     if rest:
         yield [rest]
+
+
+async def wait_at_most(seconds: float, event: asyncio.Event) -> None:
+    """Before Python 3.12, `asyncio.wait_for` swallows a cancellation that comes together with the result."""
+    waiting = asyncio.ensure_future(event.wait())
+    try:
+        await asyncio.wait([waiting], timeout=seconds)
+    finally:
+        waiting.cancel()

@@ -116,11 +116,12 @@ class Informer:
         async for page in self._client.pages(query.resource, query.namespace, query.selector):
             found.update({item["metadata"]["uid"]: _slim(item) for item in page["items"] if query.key(item)})
             version = page["metadata"]["resourceVersion"]
+        self.error = None
         for item in [item for items in self.objects.values() for uid, item in items.items() if uid not in found]:
             self._store(item, deleted=True)
         for item in found.values():
             self._store(item)
-        self._version, self.synced, self.error = version, True, None
+        self._version, self.synced = version, True
         self._wake_all()
 
     async def _watch(self) -> None:

@@ -18,6 +18,7 @@ from airflow_zernel.core.record import Record
 
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
 KUBEFLOW = "training.kubeflow.org/"
+WORKER_INDEX = "ZERNEL_WORKER_INDEX"  # only in a PyTorchJob without a Master
 
 
 class Kind(ABC):
@@ -33,7 +34,11 @@ class Kind(ABC):
 
     def __init__(self, options: Options, record: Record) -> None:
         self.options, self.record = options, record
-        self.name = self.object_name(record.name)
+        self.is_inspected = False
+
+    @property
+    def name(self) -> str:
+        return self.object_name(self.record.name)
 
     @staticmethod
     def object_name(generation_name: str) -> str:
@@ -58,8 +63,9 @@ class Kind(ABC):
         index = dig(pod, "metadata", "annotations", COMPLETION_INDEX)
         return None if index is None else int(index)
 
-    async def inspect(self, client: Client) -> None:  # noqa: B027
+    async def inspect(self, client: Client) -> None:
         """Learn what of the manifest depends on the cluster."""
+        self.is_inspected = True
 
     @abstractmethod
     def job(self, chunks: Sequence[str], say: Say) -> Object:
@@ -79,7 +85,8 @@ class Kind(ABC):
 
     def _pod(self, chunks: Sequence[str]) -> Object:
         result = pod.flatten(pod.layers(self.options, self.record, chunks), self.container)
-        if not result["spec"]["containers"][0].get("image"):
+        may_come = self.options.profile and not self.is_inspected
+        if not (result["spec"]["containers"][0].get("image") or may_come):
             raise BadSpec("image: a job on Kubernetes needs one, with Python 3.8 or newer in it.")
         return merge(result, queues.pod_fields(self.options, self.name))
 
@@ -103,7 +110,7 @@ class IndexedJob(Kind):
             "backoffLimitPerIndex": 0,
             "template": merge(self._pod(chunks), {"spec": {"subdomain": self.name}}),
         }
-        return JOBS.new(self._metadata(), spec=spec)
+        return self.resource.new(self._metadata(), spec=spec)
 
     def service(self) -> Object | None:
         if self.record.spec.nodes == 1:
@@ -128,7 +135,7 @@ class PyTorchJob(Kind):
 
     @property
     def node_variable(self) -> str:
-        return "PET_NODE_RANK" if self._has_master else "ZERNEL_WORKER_INDEX"
+        return "PET_NODE_RANK" if self._has_master else WORKER_INDEX
 
     @property
     def leader(self) -> str:
@@ -138,7 +145,8 @@ class PyTorchJob(Kind):
         labels = pod["metadata"]["labels"]
         if f"{KUBEFLOW}replica-index" not in labels:
             return None
-        follows_master = self._has_master and labels[f"{KUBEFLOW}replica-type"] == "worker"
+        variables = (variable["name"] for each in pod["spec"]["containers"] for variable in each.get("env", ()))
+        follows_master = labels[f"{KUBEFLOW}replica-type"] == "worker" and WORKER_INDEX not in variables
         return int(labels[f"{KUBEFLOW}replica-index"]) + int(follows_master)
 
     def job(self, chunks: Sequence[str], say: Say) -> Object:
@@ -165,4 +173,4 @@ class PyTorchJob(Kind):
         }
         if group := self.pod_group():
             spec["runPolicy"] = {"schedulingPolicy": queues.scheduling_policy(group)}
-        return PYTORCH_JOBS.new(self._metadata(), spec=spec)
+        return self.resource.new(self._metadata(), spec=spec)

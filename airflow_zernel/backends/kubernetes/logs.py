@@ -11,13 +11,14 @@ from typing import NamedTuple
 import aiohttp
 
 from airflow_zernel.backends.kubernetes.client import (
-    STREAM_TIMEOUT,
+    ANSWER_SECONDS,
     Client,
     Forbidden,
     NotFound,
     Rejected,
     ServerError,
     split_lines,
+    wait_at_most,
 )
 from airflow_zernel.backends.kubernetes.resources import PODS
 from airflow_zernel.core.errors import ZernelError
@@ -96,19 +97,13 @@ class LogFollower:
                     return
             is_quiet = before == (self._stamp, self._given)
             self._idle = min(self._idle * 4, LONGEST_IDLE) if is_quiet else SHORTEST_IDLE
-            await self._pause(min(0.25 * 2 ** min(failures, 6), 10), is_last)
+            pause = min(0.25 * 2 ** min(failures, 6), 10)
+            await (asyncio.sleep(pause) if is_last else wait_at_most(pause, self._ended))
 
     def _report(self, trouble: str | None) -> None:
         if trouble != self.trouble:
             self.trouble = trouble
             self._changed()
-
-    async def _pause(self, seconds: float, is_last: bool) -> None:
-        if is_last:
-            await asyncio.sleep(seconds)
-            return
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(self._ended.wait(), seconds)
 
     async def _read(self, *, follow: bool) -> AsyncGenerator[list[LogLine], None]:
         query = {"container": self._container, "timestamps": "true", "follow": str(follow).lower()}
@@ -117,8 +112,9 @@ class LogFollower:
         if self._stamp:
             query["sinceTime"] = self._stamp  # The server rounds it down to a second, so lines come again.
         repeats = self._given if self._stamp else None
+        timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=ANSWER_SECONDS + (self._idle if follow else 0))
         with suppress(_Idle):
-            async with self._client.open("GET", self._path, params=query, timeout=STREAM_TIMEOUT) as response:
+            async with self._client.open("GET", self._path, params=query, timeout=timeout) as response:
                 self._report(None)
                 async for raw in split_lines(self._chunks(response, follow), LONGEST_LINE):
                     lines = _parse(raw)

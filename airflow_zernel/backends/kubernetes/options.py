@@ -149,6 +149,7 @@ class Options(Model):
 
     labels: dict[OwnKey, LabelValue] = Field(default_factory=dict)
     annotations: dict[OwnKey, Text] = Field(default_factory=dict)
+    profile: ObjectName | None = None
     pod_template: Object = Field(default_factory=dict)
 
     @model_validator(mode="after")

@@ -132,15 +132,14 @@ def _backstop(record: Record) -> int | None:
 
 def _arguments(options: Options, record: Record) -> Iterator[tuple[str, Object]]:
     spec = record.spec
-    gpus = {options.gpu_resource: str(spec.gpus_per_node)}
     shm = {"name": "zernel-shm", "emptyDir": {"medium": "Memory", "sizeLimit": options.shm}}
-    extra, pull_secrets = options.extra_resources, [{"name": name} for name in options.image_pull_secrets]
-    given = {
+    pull_secrets = [{"name": name} for name in options.image_pull_secrets]
+    given: dict[str, Any] = {
         "image": spec.image and _main(image=spec.image),
-        "gpus_per_node": spec.gpus_per_node and _main(resources={"requests": gpus, "limits": gpus}),
+        "gpus_per_node": spec.gpus_per_node and _devices({options.gpu_resource: str(spec.gpus_per_node)}),
         "cpu": options.cpu and _amount("cpu", options.cpu),
         "memory": options.memory and _amount("memory", options.memory),
-        "extra_resources": extra and _main(resources={"requests": extra, "limits": extra}),
+        "extra_resources": options.extra_resources and _devices(options.extra_resources),
         "shm": options.shm and _mount("/dev/shm", shm),
         "volumes": merge_all(_mount(path, fields) for path, fields in options.volumes.items()),
         "env_from": options.env_from and _main(envFrom=options.env_from),
@@ -156,7 +155,7 @@ def _arguments(options: Options, record: Record) -> Iterator[tuple[str, Object]]
         "labels": options.labels and {"metadata": {"labels": options.labels}},
         "annotations": options.annotations and {"metadata": {"annotations": options.annotations}},
     }
-    return ((name, pod) for name, pod in given.items() if isinstance(pod, dict) and pod)
+    return ((name, pod) for name, pod in given.items() if pod)
 
 
 def _agent(options: Options, record: Record, chunks: Sequence[str]) -> list[Layer]:
@@ -192,6 +191,10 @@ def _topology(options: Options) -> Object | None:
         return None
     ((mode, label),) = options.topology.model_dump(exclude_none=True).items()
     return {"metadata": {"annotations": {f"kueue.x-k8s.io/podset-{mode}-topology": label}}}
+
+
+def _devices(amounts: dict[str, str]) -> Object:
+    return _main(resources={"requests": amounts, "limits": amounts})
 
 
 def _amount(resource: str, amount: Cpu | Memory) -> Object:

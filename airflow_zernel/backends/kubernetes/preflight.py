@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from airflow_zernel.backends.kubernetes import queues
@@ -33,7 +33,7 @@ POD_LOGS = Resource("v1", "Pod", "pods/log")
 async def check(client: Client, kind: Kind, say: Say) -> None:
     if not await is_served(client, kind.resource):
         raise BadSpec(await _alternatives(client, kind))
-    await _check_permissions(client, kind)
+    await require_permissions(client, kind.options.namespace, _needs(kind))
     await kind.inspect(client)
     admitted = await _rehearse(client, kind, say)
     if kind.options.kueue_queue:
@@ -70,8 +70,8 @@ def _needs(kind: Kind) -> Iterator[tuple[str, Resource]]:
         yield "delete", SERVICES
 
 
-async def _check_permissions(client: Client, kind: Kind) -> None:
-    namespace = kind.options.namespace
+async def require_permissions(client: Client, namespace: str, needs: Iterable[tuple[str, Resource]]) -> None:
+    """Name every verb that is missing, and not only the first."""
 
     async def lacks(verb: str, resource: Resource) -> str | None:
         plural, _, subresource = resource.plural.partition("/")
@@ -82,7 +82,7 @@ async def _check_permissions(client: Client, kind: Kind) -> None:
                 return f"{verb} {resource}"
         return None
 
-    if missing := list(filter(None, await asyncio.gather(*(lacks(*need) for need in _needs(kind))))):
+    if missing := list(filter(None, await asyncio.gather(*(lacks(*need) for need in needs)))):
         raise Refused(
             f"The connection's user may not {', '.join(missing)} in the namespace {namespace}. "
             "Grant that in a Role; docs/kubernetes.md has the least one that works."
@@ -113,8 +113,8 @@ async def _check_kueue(client: Client, kind: Kind, admitted: Object | None, say:
     options = kind.options
     if admitted and not (dig(admitted, "spec", "suspend") or dig(admitted, "spec", "runPolicy", "suspend")):
         say(
-            f"kueue_queue: this cluster does not queue a {kind.resource.kind} in {options.namespace}, so the job will "
-            "start at once, outside any quota. Is Kueue installed, with that kind among its integrations.frameworks?"
+            f"WARNING: kueue_queue: this cluster does not queue a {kind.resource.kind} in {options.namespace}, so the "
+            "job starts at once, outside any quota. Is Kueue installed, with that kind in its integrations.frameworks?"
         )
         return
     local = await queues.kueue_resource(client, "LocalQueue", "localqueues")

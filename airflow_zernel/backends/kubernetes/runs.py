@@ -61,7 +61,7 @@ class Run:
 
     def update(self, pod: Object, *, gone: bool) -> None:
         self.pod, self.gone = pod, gone
-        own = next(
+        own: Object = next(
             (each for each in dig(pod, "status", "containerStatuses") or () if each["name"] == self._container), {}
         )
         ended = dig(own, "lastState", "terminated") or dig(own, "state", "terminated")

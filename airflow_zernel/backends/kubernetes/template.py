@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Hashable
+import json
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from airflow_zernel.backends.kubernetes import documents
 from airflow_zernel.backends.kubernetes.resources import Object
 from airflow_zernel.core.errors import BadSpec
 
-MAX_BYTES = 256 * 1024
-MAX_VALUES = 20_000
+MAX_BYTES = 128 * 1024  # The job's record holds it.
 # What the template's main container is called until a kind gives it the name that its controller demands.
 MAIN = "trainer"
 MAIN_NAMES = (MAIN, "pytorch", "node", "base", "main")
@@ -24,21 +22,41 @@ UNUSED_METADATA = (
     *("name", "generateName", "namespace", "uid", "resourceVersion", "generation", "creationTimestamp"),
     *("managedFields", "ownerReferences", "selfLink"),
 )
-LISTS = ("containers", "initContainers", "volumes", "volumeMounts", "env", "envFrom", "tolerations", "imagePullSecrets")
-LISTS += ("nodeSelectorTerms",)
-MAPS = ("metadata", "spec", "labels", "annotations", "nodeSelector", "resources", "requests", "limits", "affinity")
-MAPS += ("securityContext",)
+LISTS = (
+    "containers",
+    "initContainers",
+    "volumes",
+    "volumeMounts",
+    "env",
+    "envFrom",
+    "tolerations",
+    "imagePullSecrets",
+    "nodeSelectorTerms",
+)
+MAPS = (
+    "metadata",
+    "spec",
+    "labels",
+    "annotations",
+    "nodeSelector",
+    "resources",
+    "requests",
+    "limits",
+    "affinity",
+    "securityContext",
+)
 FREE_KEYS = ("labels", "annotations", "nodeSelector", "requests", "limits", "matchLabels", "volumeAttributes")
 
 
 def read_template(given: Any, folder: Path) -> Object:
     """A pod's `metadata` and `spec`, from a dict, YAML text or a file, with the main container first."""
     if isinstance(given, str):
-        is_text = "\n" in given or ": " in given or given.lstrip().startswith("{")
-        given = _parse(given, "pod_template") if is_text else _read(folder / Path(given).expanduser())
+        given = _parse(given, folder)
     if not isinstance(given, dict):
         raise BadSpec(f"pod_template: should be a pod, as a dict, a V1Pod, YAML text or a file (got {given!r:.80}).")
-    pod = _outline(_Cleaner().clean(given, "pod_template", ""))
+    pod = _outline(_clean(given, "pod_template"))
+    if len(json.dumps(pod)) > MAX_BYTES:
+        raise BadSpec(f"pod_template: it is over {MAX_BYTES // 1024} KiB. Put data in a ConfigMap, or use files=.")
     if containers := pod["spec"].get("containers"):
         main = next((each for each in containers if each.get("name") in MAIN_NAMES), containers[0])
         others = [each for each in containers if each is not main]
@@ -48,24 +66,16 @@ def read_template(given: Any, folder: Path) -> Object:
     return pod
 
 
-def _read(path: Path) -> Any:
-    try:
-        with path.open("rb") as file:
-            return _parse(file.read(MAX_BYTES + 1), f"pod_template: {path}")
-    except OSError as error:
-        raise BadSpec(f"pod_template: {path} cannot be read: {error.strerror}.") from None
-
-
-def _parse(content: str | bytes, where: str) -> Any:
-    if len(content) > MAX_BYTES:
-        raise BadSpec(f"{where} is over {MAX_BYTES // 1024} KiB, which is too large for a pod.")
-    try:
-        documents = [each for each in yaml.load_all(content, _Loader) if each is not None]
-    except (yaml.YAMLError, RecursionError) as error:
-        raise BadSpec(f"{where} is not valid YAML: {error}") from None
-    if len(documents) != 1:
-        raise BadSpec(f"{where} should hold one pod, but holds {len(documents)} YAML documents.")
-    return documents[0]
+def _parse(given: str, folder: Path) -> Any:
+    text, where = given, "pod_template"
+    if not documents.is_text(given):
+        path = folder / Path(given.strip()).expanduser()
+        where = f"pod_template: {path}"
+        text = documents.read_text(path, where)
+    found = documents.parse(text, where)
+    if len(found) != 1:
+        raise BadSpec(f"{where} should hold one pod, but holds {len(found)} YAML documents.")
+    return found[0]
 
 
 def _outline(given: Object) -> Object:
@@ -84,53 +94,22 @@ def _outline(given: Object) -> Object:
     return {"metadata": metadata, "spec": given.get("spec", {})}
 
 
-class _Cleaner:
-    """Copies a template without its nulls, as Kubernetes reads it, and checks the shapes that merging relies on."""
-
-    def __init__(self) -> None:
-        self._left = MAX_VALUES  # Aliases can make a small file expand without bound.
-
-    def clean(self, value: Any, where: str, field: str, parent: str = "") -> Any:
-        self._left -= 1
-        if self._left < 0 or where.count(".") + where.count("[") > 40:
-            raise BadSpec("pod_template: with its aliases expanded, it is too large for a pod.")
-        if parent not in FREE_KEYS:
-            self._check_shape(value, where, field)
-        if isinstance(value, dict):
-            items = ((str(key), item) for key, item in value.items() if item is not None)
-            return {key: self.clean(item, f"{where}.{key}", key, field) for key, item in items}
-        if isinstance(value, list):
-            return [self.clean(item, f"{where}[{index}]", "") for index, item in enumerate(value)]
-        if not isinstance(value, str | int | float):
-            raise BadSpec(f"{where}: should be text or a number (got {value!r:.80}).")
-        return str(value) if parent in ("requests", "limits") else value
-
-    @staticmethod
-    def _check_shape(value: Any, where: str, field: str) -> None:
-        if field in MAPS and not isinstance(value, dict):
-            raise BadSpec(f"{where}: should be a mapping (got {value!r:.80}).")
-        if field in LISTS and not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
-            raise BadSpec(f"{where}: should be a list of mappings, each after a '- ' (got {value!r:.80}).")
+def _clean(value: Any, where: str, field: str = "", parent: str = "") -> Any:
+    """A copy without nulls, as Kubernetes reads it, with the shapes that merging relies on."""
+    if parent not in FREE_KEYS:
+        _check_shape(value, where, field)
+    if isinstance(value, dict):
+        items = ((str(key), item) for key, item in value.items() if item is not None)
+        return {key: _clean(item, f"{where}.{key}", key, field) for key, item in items}
+    if isinstance(value, list):
+        return [_clean(item, f"{where}[{index}]") for index, item in enumerate(value)]
+    if not isinstance(value, str | int | float):
+        raise BadSpec(f"{where}: should be text or a number (got {value!r:.80}).")
+    return str(value) if parent in ("requests", "limits") else value
 
 
-class _Loader(yaml.SafeLoader):
-    """Keeps as text what `kubectl` does, and refuses a key that is given twice, as it does."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"):
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-    def construct_number(self, node: yaml.ScalarNode) -> Any:
-        if ":" in node.value:  # YAML 1.1 would read 12:30 as a number in base 60.
-            return node.value
-        return self.construct_yaml_int(node) if node.tag.endswith("int") else self.construct_yaml_float(node)
-
-
-for _tag in ("timestamp", "value"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_yaml_str)
-for _tag in ("int", "float"):
-    _Loader.add_constructor(f"tag:yaml.org,2002:{_tag}", _Loader.construct_number)
+def _check_shape(value: Any, where: str, field: str) -> None:
+    if field in MAPS and not isinstance(value, dict):
+        raise BadSpec(f"{where}: should be a mapping (got {value!r:.80}).")
+    if field in LISTS and not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):
+        raise BadSpec(f"{where}: should be a list of mappings, each after a '- ' (got {value!r:.80}).")

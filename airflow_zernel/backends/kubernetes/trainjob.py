@@ -9,12 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from airflow_zernel.backends.kubernetes import pod, queues
-from airflow_zernel.backends.kubernetes.client import Client, Forbidden
+from airflow_zernel.backends.kubernetes.client import Client, Forbidden, NotFound
 from airflow_zernel.backends.kubernetes.kinds import Kind
 from airflow_zernel.backends.kubernetes.resources import CLUSTER_RUNTIMES, RUNTIMES, TRAIN_JOBS, Object, dig
 from airflow_zernel.backends.kubernetes.template import MAIN
 from airflow_zernel.core.backend import Say
-from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.errors import BadSpec, Unreachable
 from airflow_zernel.core.spec import Spec
 
 JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
@@ -77,10 +77,14 @@ class TrainJob(Kind):
         return None  # Trainer makes it.
 
     async def inspect(self, client: Client) -> None:
-        async with client.open("GET", f"/openapi/v3{TRAIN_JOBS.root}") as response:
-            self._schema = await asyncio.to_thread(detect_schema, await response.read())
+        try:
+            async with client.open("GET", f"/openapi/v3{self.resource.root}") as response:
+                self._schema = await asyncio.to_thread(detect_schema, await response.read())
+        except NotFound:
+            raise Unreachable("The Kubernetes API server has not published the schema of TrainJob yet.") from None
         self._runtime = await self._find_runtime(client)
         self._check_runtime()
+        await super().inspect(client)
 
     def job(self, chunks: Sequence[str], say: Say) -> Object:
         options, runtime = self.options, self.options.runtime
@@ -98,7 +102,7 @@ class TrainJob(Kind):
         # The job's clock also runs while its initializers do, which the pod's deadline allows for.
         if deadline := template["spec"].pop("activeDeadlineSeconds", None):
             spec["activeDeadlineSeconds"] = deadline
-        return TRAIN_JOBS.new(self._metadata(), spec={**spec, **self._overrides(template)})
+        return self.resource.new(self._metadata(), spec={**spec, **self._overrides(template)})
 
     def _overrides(self, template: Object) -> Object:
         options, targets = self.options, [{"name": NODE}]
@@ -122,11 +126,11 @@ class TrainJob(Kind):
         if layer.name == "stop_grace":
             self._check_grace(problem, say)
         elif layer.name in ("labels", "annotations"):
-            say(f"{layer.name}: {problem}, so only the TrainJob and its JobSet get them.")
+            say(f"WARNING: {layer.name}: {problem}, so only the TrainJob and its JobSet get them.")
         elif not layer.is_default:
             raise BadSpec(f"{layer.name}: {problem}. Set that in the runtime, or use kind='PyTorchJob' or 'Job'.")
         elif layer.name != pod.NO_RESTARTS:  # The agents see to that.
-            say(f"The job does without {layer.name}, since {problem}.")
+            say(f"WARNING: The job does without {layer.name}, since {problem}.")
         return None
 
     def _inexpressible(self, part: Object) -> Iterator[str]:
@@ -152,7 +156,7 @@ class TrainJob(Kind):
         message = f"stop_grace: {problem}, and the runtime gives them {given} s, not {wanted:g} s."
         if wanted != Spec.model_fields["stop_grace"].default:
             raise BadSpec(f"{message} Raise it in the runtime, or use kind='PyTorchJob' or 'Job'.")
-        say(message)
+        say(f"WARNING: {message}")
 
     async def _find_runtime(self, client: Client) -> Object:
         assert self.options.runtime
@@ -205,5 +209,5 @@ class TrainJob(Kind):
 
 def detect_schema(openapi: bytes) -> Schema:
     schemas = json.loads(openapi)["components"]["schemas"]
-    served = json.dumps(schemas.get("org.kubeflow.trainer.v1alpha1.TrainJob"))
+    served = json.dumps([schema for name, schema in schemas.items() if name.endswith(".TrainJob")])
     return next((schema for schema in (V2_3, V2_2, V2_1, V2_0) if f'"{schema.mark}": ' in served), V2_3)

@@ -17,8 +17,13 @@ PASSING = re.compile(
 )
 PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
 MISSING_OBJECT = re.compile(r'(secret|configmap|persistentvolumeclaim) "([^"]+)" not found|non-existent \w+ key')
-CREATION_EVENTS = ("FailedCreate", "FailedCreatePod", "FailedCreateService", "JobCreationFailed")
-CREATION_EVENTS += ("TrainJobResourcesCreationFailed",)
+CREATION_EVENTS = (
+    "FailedCreate",
+    "FailedCreatePod",
+    "FailedCreateService",
+    "JobCreationFailed",
+    "TrainJobResourcesCreationFailed",
+)
 AUTOSCALER_EVENTS = ("TriggeredScaleUp", "NotTriggerScaleUp", "FailedScaleUp", "Nominated")
 
 

@@ -45,7 +45,7 @@ class Watch:
 
         self._job: Object | None = None
         self._cached_job: Object | None = None
-        self._is_gone = False
+        self._is_gone = self._was_suspended = False
         self._stop: Stop | None = None
         self._confirmed: Hashable = None
         self._hints = AsyncExitStack()  # views that only a waiting job needs
@@ -247,8 +247,10 @@ class Watch:
 
     def _dismiss_suspended(self) -> None:
         scene = self._scene()
-        if scene.is_suspended and not scene.has_begun:
+        if self._was_suspended and not scene.is_suspended:
             self._settles_at = asyncio.get_running_loop().time() + SETTLING
+        self._was_suspended = scene.is_suspended
+        if scene.is_suspended and not scene.has_begun:
             for uid in [uid for uid, run in self._runs.items() if run.is_deleted]:
                 self._dismissed.add(uid)
                 del self._runs[uid]

@@ -1,6 +1,6 @@
 """A stand-in for the PyTorchJob controller of Kubeflow's training operator v1.9, faults and all.
 
-It covers a Master with Workers. It has no admission webhook, `elasticPolicy`, `backoffLimit`,
+It covers a Master, Workers or both. It has no admission webhook, `elasticPolicy`, `backoffLimit`,
 `ttlSecondsAfterFinished`, gang scheduling or `restartPolicy: ExitCode`.
 """
 

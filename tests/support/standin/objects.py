@@ -32,7 +32,7 @@ def pod(job, role, index, init_image):
         container["env"] = [*container.get("env", []), *_env(job, role, index)]
         if container["name"] == "pytorch" and not _named_ports(container):
             container.setdefault("ports", []).append({"name": PORT_NAME, "containerPort": _port(job, role)})
-    if role == "Worker":
+    if role == "Worker" and "Master" in replica_specs(job):
         wait = f"until getent hosts {name(job, 'Master', 0)}; do sleep 0.5; done"
         init = {"name": "init-pytorch", "image": init_image, "command": ["sh", "-c", wait]}
         spec.setdefault("initContainers", []).append(init)
@@ -75,9 +75,21 @@ def _port(job, role):
 
 def _env(job, role, index):
     nodes, processes = len(replicas(job)), job["spec"].get("nprocPerNode", "auto")
-    address, port, rank = name(job, "Master", 0), _port(job, "Master"), index + (role == "Worker")
     values = {
         "PYTHONUNBUFFERED": 1,
+        **_rendezvous(job, role, index),
+        "PET_NPROC_PER_NODE": processes,
+        "PET_NNODES": nodes,
+    }
+    return [{"name": key, "value": str(value)} for key, value in values.items()]
+
+
+def _rendezvous(job, role, index):
+    if "Master" not in replica_specs(job):
+        return {}
+    nodes, processes = len(replicas(job)), job["spec"].get("nprocPerNode", "auto")
+    address, port, rank = name(job, "Master", 0), _port(job, "Master"), index + (role == "Worker")
+    return {
         "MASTER_PORT": port,
         "PET_MASTER_PORT": port,
         "MASTER_ADDR": address,
@@ -85,7 +97,4 @@ def _env(job, role, index):
         "WORLD_SIZE": nodes * (int(processes) if processes.isdigit() else 1),
         "RANK": rank,
         "PET_NODE_RANK": rank,
-        "PET_NPROC_PER_NODE": processes,
-        "PET_NNODES": nodes,
     }
-    return [{"name": key, "value": str(value)} for key, value in values.items()]

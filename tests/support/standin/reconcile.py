@@ -60,9 +60,10 @@ class Pass:
     def _judge(self):
         counts = {role: count(self._pods(role)) for role in sorted(objects.replica_specs(self._job))}
         self._status.fields["replicaStatuses"] = counts
-        if counts["Master"].get("active"):
+        deciding = "Master" if "Master" in counts else "Worker"
+        if counts[deciding].get("active"):
             self._status.set("Running", "is running")
-        if counts["Master"].get("succeeded"):
+        if counts[deciding].get("succeeded") == len(self._pods(deciding)):
             self._status.finish("Succeeded", "is successfully completed")
             return
         for role, each in counts.items():

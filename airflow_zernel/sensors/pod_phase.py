@@ -1,0 +1,89 @@
+"""Wait for pods to reach a phase. DAG files import this, so it loads no client library until it runs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import BaseSensorOperator, PokeReturnValue
+
+from airflow_zernel.compat import AirflowException, AirflowFailException, conf
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_zernel.backends.kubernetes.phases import Question
+
+
+class ZernelPodPhaseSensor(BaseSensorOperator):
+    """Wait until all or any of some pods are in one of `phases`, and fail as soon as they no longer can be.
+
+    It returns the pods' phases, by name.
+
+    :param job: The `job` that a training task returns.
+    :param label_selector: Any pods, as for `kubectl get pods -l`. Give this or `job`.
+    :param phases: Any of `Pending`, `Running`, `Succeeded`, `Failed` and `Unknown`.
+    :param match: `all` or `any`.
+    :param conn_id: A `kubernetes` connection.
+    :param namespace: By default the connection's, else `default`.
+    :param deferrable: Wait in the triggerer. By default, `[operators] default_deferrable`.
+    """
+
+    template_fields = ("job", "label_selector", "phases", "match", "conn_id", "namespace")
+
+    def __init__(
+        self,
+        *,
+        job: Any = None,
+        label_selector: Any = None,
+        phases: Sequence[str] = ("Running",),
+        match: str = "all",
+        conn_id: str = "kubernetes_default",
+        namespace: str | None = None,
+        deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.job, self.label_selector, self.phases, self.match = job, label_selector, phases, match
+        self.conn_id, self.namespace, self.deferrable = conn_id, namespace, deferrable
+
+    def execute(self, context: Context) -> Any:
+        if self.deferrable:
+            from airflow_zernel.triggers.pod_phase import ZernelPodPhaseTrigger
+
+            trigger = ZernelPodPhaseTrigger(self._question().model_dump(), self.conn_id, self.namespace)
+            self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=self.timeout))
+        return super().execute(context)
+
+    def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        if "error" in event:
+            raise AirflowException(event["error"])
+        return self._conclude(**event).xcom_value
+
+    def poke(self, context: Context) -> PokeReturnValue:
+        from airflow_zernel.backends.kubernetes.phases import look
+        from airflow_zernel.core.errors import BadSpec
+        from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
+
+        question = self._question()
+        try:
+            answer = ZernelKubernetesHook(self.conn_id).run(self.namespace, lambda backend: look(backend, question))
+        except BadSpec as error:
+            raise AirflowFailException(str(error)) from None
+        return self._conclude(*answer)
+
+    def _question(self) -> Question:
+        from airflow_zernel.backends.kubernetes.phases import Question
+        from airflow_zernel.core.errors import BadSpec
+
+        try:
+            return Question.from_arguments({name: getattr(self, name) for name in Question.model_fields})
+        except BadSpec as error:
+            raise AirflowFailException(str(error)) from None
+
+    def _conclude(self, state: str, message: str, pods: Any) -> PokeReturnValue:
+        if state == "impossible":
+            raise AirflowFailException(message)
+        self.log.info("%s", message)
+        return PokeReturnValue(is_done=state == "reached", xcom_value=dict(pods))

@@ -1,0 +1,52 @@
+"""Wait for pods to reach a phase, on behalf of a deferred `ZernelPodPhaseSensor`."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+from asgiref.sync import sync_to_async
+
+from airflow_zernel.core.errors import BadSpec, Refused
+
+if TYPE_CHECKING:
+    from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
+
+
+class ZernelPodPhaseTrigger(BaseTrigger):
+    def __init__(self, question: dict[str, Any], conn_id: str, namespace: str | None, version: int = 1) -> None:
+        super().__init__()
+        self.question, self.conn_id, self.namespace, self.version = question, conn_id, namespace, version
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        arguments = {name: getattr(self, name) for name in ("question", "conn_id", "namespace", "version")}
+        return f"{type(self).__module__}.{type(self).__qualname__}", arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            event = await self._wait()
+        except BadSpec as error:
+            event = {"state": "impossible", "message": str(error), "pods": {}}
+        except Refused as error:
+            event = {"error": f"The triggerer on {socket.gethostname()} cannot watch the pods: {error}"}
+        yield TriggerEvent(event)
+
+    async def _wait(self) -> dict[str, Any]:
+        # The client library takes seconds to import, and a connection can be fetched only from asgiref's threads.
+        backend = await sync_to_async(self._backend, thread_sensitive=False)()
+        from airflow_zernel.backends.kubernetes import phases
+
+        try:
+            answer = await phases.wait(
+                backend, phases.Question(**self.question), lambda text: self.log.info("%s", text)
+            )
+        finally:
+            await backend.close()
+        return answer._asdict()
+
+    def _backend(self) -> KubernetesBackend:
+        from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
+
+        return ZernelKubernetesHook(self.conn_id).place(self.namespace)
