@@ -165,3 +165,24 @@ def test_gpus_limits_the_cards_and_needs_no_nvidia_smi(pool, account):
     assert upper.run(new_record(SHOW, gpus_per_node=4)).lines == [",".join(smi.uuids[4:])]
     with pytest.raises(Refused, match="gpus names device 8"):
         pool(account.login, hosts="gpu1", gpus=[7, 8]).check(new_record(gpus_per_node=1))
+
+
+def test_a_task_waits_for_cards_without_a_worker(airflow, pool, account, hosts):
+    smi = NvidiaSmi(account.programs.here, 1)
+    driver = pool(account.login, hosts="gpu1")
+    running = driver.submit(new_record(HOLD, gpus_per_node=1))
+    dag = airflow.write_dag(f"""
+        from airflow.sdk import DAG
+        from airflow_zernel import ZernelTrainOperator, targets
+
+        with DAG(DAG_ID):
+            target = targets.ssh({hosts.conn_id!r}, hosts="{account.name}@gpu1")
+            ZernelTrainOperator(task_id="train", command="printenv", gpus_per_node=1, target=target)
+    """)
+    task = dag.trigger().task("train")
+    task.wait("deferred")
+    task.wait_for_log("gpu1: of 1 GPUs, 1 leased to other tasks")
+    driver.stop(running)
+    task.wait("success")
+    assert task.try_number == 1
+    task.wait_for_log(smi.uuids[0])

@@ -167,3 +167,9 @@ def test_damaged_code_is_not_kept(worker, tmp_path):
     with pytest.raises(Refused, match="arrived damaged"):
         driver.stage(new_record(), bundle)
     assert not list(tmp_path.glob("a/state/code/*"))
+
+
+def test_hosts_are_taken_in_order_and_the_latest_offender_last(worker):
+    driver = worker()
+    assert driver.place(new_record(nodes=2)) == ["a", "b"]
+    assert driver.place(new_record(nodes=2).but(avoid=["b", "a"])) == ["c", "b"]

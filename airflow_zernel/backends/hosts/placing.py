@@ -42,7 +42,9 @@ class Placer:
         return 1 if self._one_machine else record.spec.nodes
 
     def preference(self, record: Record) -> list[str]:
-        return sorted(self._pool.names, key=lambda name: name in record.avoid)
+        """Of the hosts to avoid, the latest offender comes last."""
+        blame = {name: position for position, name in enumerate(record.avoid)}
+        return sorted(self._pool.names, key=lambda name: blame.get(name, -1))
 
     async def survey(self, record: Record) -> Survey:
         reports = await at_once({name: self._report(name, record) for name in self.preference(record)})
