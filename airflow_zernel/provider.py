@@ -17,7 +17,6 @@ def get_provider_info() -> dict[str, object]:
         "hooks": _modules("hooks", "kubernetes", "ssh"),
         "task-decorators": [{"name": "zernel_train", "class-name": "airflow_zernel.decorators.train.zernel_train"}],
         "extra-links": [f"airflow_zernel.links.{name}Link" for name in ("Dashboard", "MLflow", "Wandb", "TensorBoard")],
-        "plugins": [{"name": "zernel", "plugin-class": "airflow_zernel.ui.plugin.ZernelPlugin"}],
         "config": {
             "zernel": {
                 "description": "Settings of the airflow-zernel provider.",
@@ -30,6 +29,16 @@ def get_provider_info() -> dict[str, object]:
                         "type": "string",
                         "default": "",
                         "example": "production",
+                        "version_added": "0.1.0",
+                    },
+                    "signatures_file": {
+                        "description": (
+                            "A YAML file of further failure signatures, which are tried before the built-in ones. "
+                            "Workers read it when they submit a job."
+                        ),
+                        "type": "string",
+                        "default": "",
+                        "example": "/etc/airflow/zernel-signatures.yaml",
                         "version_added": "0.1.0",
                     },
                 },

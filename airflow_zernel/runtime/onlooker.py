@@ -30,6 +30,7 @@ class Sighting:
     state: str
     books: Record  # as it would stand if the job ended now
     waiting: str | None = None
+    has_saved: bool = True  # if not, its checkpoint is only the one that it resumed from
 
     @property
     def diagnosis(self) -> Diagnosis | None:
@@ -89,15 +90,16 @@ async def _present_snapshots(backend: Backend, record: Record) -> AsyncGenerator
 
 
 def _judge(record: Record, snapshot: Snapshot, now: float) -> Sighting:
+    has_saved = snapshot.saved is not None or bool(record.restarts)
     if not record.spec.wait_for_completion:  # no task follows it, so its record will never tell
         decided = decide(record, snapshot, now).record
         if decided.verdict:
-            return Sighting(decided.state, decided)
+            return Sighting(decided.state, decided, has_saved=has_saved)
         is_busy = any(node.presence == "up" and node.state in ("running", "stopping") for node in snapshot.nodes)
         if is_troubled(snapshot) and not is_busy and not snapshot.says("succeeded"):
             reason = record.stop.diagnosis if record.stop else diagnose(record, snapshot)
             ended = accounts.close(decided, snapshot, now, reason)
-            return Sighting(ended.state, ended)
+            return Sighting(ended.state, ended, has_saved=has_saved)
     record = accounts.advance(record, snapshot, now)
     state = "stopping" if is_troubled(snapshot) and not snapshot.says("succeeded") else record.state
-    return Sighting(state, accounts.close(record, snapshot, now, None), snapshot.waiting)
+    return Sighting(state, accounts.close(record, snapshot, now, None), snapshot.waiting, has_saved)

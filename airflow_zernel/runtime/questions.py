@@ -63,7 +63,8 @@ async def _about_ours(backend: Backend, question: Question, say: Say) -> AsyncGe
     async with contextlib.aclosing(onlooker.sightings(backend, question.job, say)) as sightings:
         async for sighting in sightings:
             value = {**outcome.summary(sighting.books), "state": sighting.state}
-            yield _answer(question, value, sighting.diagnosis, sighting.waiting)
+            is_new = sighting.has_saved and value["checkpoint"] not in (None, question.after)
+            yield _answer(question, value, sighting.diagnosis, sighting.waiting, has_new_checkpoint=is_new)
 
 
 async def _about_foreign(backend: Any, question: Question) -> AsyncGenerator[Answer, None]:
@@ -78,14 +79,21 @@ async def _about_foreign(backend: Any, question: Question) -> AsyncGenerator[Ans
             yield _answer(question, value, failure if state == "failed" else None, reason)
 
 
-def _answer(question: Question, value: dict[str, Any], diagnosis: Diagnosis | None, note: str | None) -> Answer:
-    state, checkpoint = value["state"], value.get("checkpoint")
+def _answer(
+    question: Question,
+    value: dict[str, Any],
+    diagnosis: Diagnosis | None,
+    note: str | None,
+    *,
+    has_new_checkpoint: bool = False,
+) -> Answer:
+    state = value["state"]
     message = f"Job {question.job} {'has ended:' if state in onlooker.ENDS else 'is'} {state}. {note or ''}".strip()
     if diagnosis and question.until != "ended":
         return Answer(kind="failed", message=message, diagnosis=diagnosis)
     is_met = {
         "running": state in ("running", "succeeded"),
-        "checkpoint": checkpoint not in (None, question.after),
+        "checkpoint": has_new_checkpoint,
         "succeeded": state == "succeeded",
         "ended": state in onlooker.ENDS,
     }

@@ -133,12 +133,12 @@ class View(BaseModel):
         metrics: dict[str, Any] = {}
         for status in reversed(snapshot.statuses):  # the lowest node has the last word
             metrics.update(status.get("metrics", {}))
-            self.checkpoint = _clipped(status.get("checkpoint")) or self.checkpoint
             self.resumed_from = _clipped(status.get("resumed_from")) or self.resumed_from
             for name, url in status.get("urls", {}).items():
                 if name != DASHBOARD.kind:
                     self.link(name, url)
         self.metrics = _metrics(metrics) or self.metrics
+        self.checkpoint = _clipped(snapshot.checkpoint) or self.checkpoint
 
     def _measure_speed(self, step: int, ran: float) -> None:
         first_step, since = self.speed_from or (step, ran)

@@ -50,8 +50,12 @@ class ZernelJobSensor(BaseSensorOperator):
         self.job, self.target, self.until, self.after, self.deferrable = job, target, until, after, deferrable
 
     def execute(self, context: Context) -> Any:
-        if not self.deferrable or (isinstance(self.target, dict) and self.target.get("type") == "local"):
-            return super().execute(context)
+        is_local = isinstance(self.target, dict) and self.target.get("type") == "local"
+        if self.deferrable and not is_local:
+            self._defer()
+        return super().execute(context)
+
+    def _defer(self) -> None:
         from airflow_zernel.triggers.job_sensor import ZernelJobSensorTrigger
 
         with _without_retries():

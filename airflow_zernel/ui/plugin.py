@@ -1,4 +1,4 @@
-"""Register the Training tab with Airflow."""
+"""Register the Training tab, through the `airflow.plugins` entry point: Airflow skips those that a provider lists."""
 
 from __future__ import annotations
 

@@ -38,9 +38,9 @@ class Browser:
         self.tab = self.page.frame_locator("iframe")
 
     def open(self, task):
-        """Go to the task's page, and click on the tab."""
+        """Click on the tab, from Details: the Logs tab would have Airflow call a log server that is not running."""
         path = f"dags/{task.run.dag_id}/runs/{quote(task.run.run_id)}/tasks/{task.task_id}"
-        self.page.goto(f"{self._url}/{path}" + (f"/mapped/{task.map_index}" if task.map_index >= 0 else ""))
+        self.page.goto(f"{self._url}/{path}" + (f"/mapped/{task.map_index}" if task.map_index >= 0 else "") + "/details")
         self.page.locator("a[href$='plugin/training']").click()
         return self.tab
 

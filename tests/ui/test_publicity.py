@@ -43,7 +43,9 @@ def test_a_downstream_dag_starts_with_the_checkpoint_and_the_metrics(airflow, si
             deploy()
 
         with DAG(DAG_ID):
-            ZernelTrainOperator(task_id="train", script="t.py", launcher="direct", outlets=[model], **{site.arguments()!r})
+            ZernelTrainOperator(
+                task_id="train", script="t.py", launcher="direct", outlets=[model], target={site.target()!r}
+            )
         """,
         {"t.py": script},
     )

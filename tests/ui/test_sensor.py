@@ -96,6 +96,27 @@ def test_cancelling_stops_every_rank_gently_and_can_be_repeated(runner, site):
     assert job.sense().diagnosis["cause"] == "cancelled"
 
 
+def test_the_checkpoint_that_a_job_resumed_from_is_not_new(runner, site, tmp_path):
+    options = {"launcher": "direct", "checkpoint_dir": tmp_path / "models", "resume": "always", **site.arguments()}
+    save = """
+        import os, pathlib
+        from airflow_zernel import training
+
+        file = pathlib.Path(os.environ["ZERNEL_CHECKPOINT_DIR"], "old")
+        file.parent.mkdir(exist_ok=True)
+        file.write_text("weights")
+        training.checkpoint(file)
+    """
+    old = runner.run(save, **options).value["checkpoint"]
+    job = runner.run("import time; time.sleep(3600)", wait_for_completion=False, **options).value["job"]
+    try:
+        assert sense(runner, job=job, target=site.target(), until="running").value["checkpoint"] == old
+        sensor = sense(runner, job=job, target=site.target(), until="checkpoint", timeout=0)
+        assert type(sensor.error).__name__ == "AirflowSensorTimeout"
+    finally:
+        cancel(runner, job=job, target=site.target())
+
+
 def test_the_sensor_times_out_and_leaves_the_job_alone(runner, site):
     job = Background(runner, site)
 

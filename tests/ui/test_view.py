@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -78,7 +79,7 @@ def test_a_million_steps_stay_small_and_keep_their_ends_and_their_spike(view):
     assert max(sizes) < 64_000
     assert (loss[0], loss[-1]) == ((200, 5), (1_000_000, 0.001))
     assert (123_400, 99) in loss
-    assert max(later[0] - earlier[0] for earlier, later in zip(loss, loss[1:], strict=False)) < 50_000
+    assert max(later[0] - earlier[0] for earlier, later in pairwise(loss)) < 50_000
     assert (view.step, view.speed) == (1_000_000, pytest.approx(100))
 
 
