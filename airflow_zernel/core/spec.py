@@ -74,6 +74,10 @@ def _as_shell_command(value: Any) -> Any:
     return ["sh", "-c", value] if isinstance(value, str) and value.strip() else _as_list(value)
 
 
+def _one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 def _as_script(value: Any) -> Any:
     return "\n".join(value) if isinstance(value, list | tuple) and all(isinstance(x, str) for x in value) else value
 
@@ -87,7 +91,63 @@ NodePath = Annotated[Name, _matching(r"(/|~/|~$).*", "should be an absolute path
 PathOrUrl = Annotated[Name, _matching(r"(/|~/|[\w+.-]+://).*", "should be an absolute path on the nodes, or a URL")]
 
 
+OutcomeRule = Annotated[
+    str,
+    _matching(
+        r"(condition|status(\.[\w-]+)+)=[^,=]+(,(condition|status(\.[\w-]+)+)=[^,=]+)*",
+        "should be like 'condition=Complete' or 'status.phase=Done'",
+    ),
+]
+OutcomeRules = Annotated[list[OutcomeRule], Field(min_length=1), BeforeValidator(_one_or_more)]
+PodSelector = Annotated[
+    str,
+    _matching(
+        r"([\w./-]+=[\w.-]+,)*[\w./-]+=\{name\}(,[\w./-]+=[\w.-]+)*",
+        "should be a label selector with {name} for the job's name, such as 'example.com/job={name}'",
+    ),
+]
+
+
+class CustomKind(Model):
+    """How to follow a kind of job that the provider does not know."""
+
+    kind: Name
+    succeeded: OutcomeRules
+    failed: OutcomeRules
+    pods: PodSelector
+
+
+class Companion(Model):
+    """An object beside a manifest's job. Its content is left out, since it may be a Secret."""
+
+    api_version: str
+    kind: str
+    name: str
+    namespace: str | None = None  # None for the job's own
+    is_prefix: bool = False  # `name` is a `generateName`
+
+
+class Manifest(Model):
+    """A job as its user wrote it, which runs with no agent."""
+
+    job: dict[str, Any]
+    companions: list[Companion] = Field(default_factory=list)
+    custom_kind: CustomKind | None = None
+    keeps_name: bool = False
+    gpus: int = 0
+
+    @property
+    def name(self) -> str:
+        metadata = self.job["metadata"]
+        return str(metadata.get("name") or metadata.get("generateName") or "").rstrip("-")
+
+    @property
+    def title(self) -> str:
+        return f"{self.job['kind']} {self.name}".rstrip()
+
+
 class Spec(Model):
+    manifest: Manifest | None = None
     script: Name | None = None
     module: Annotated[str, _matching(r"[\w.]+", "should be a module's name, such as 'ranker.train'")] | None = None
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_as_shell_command)] | None = None
@@ -130,6 +190,16 @@ class Spec(Model):
         return self.procs_per_node or self.gpus_per_node or 1
 
     @property
+    def gpus(self) -> int:
+        """On all nodes together."""
+        return self.manifest.gpus if self.manifest else self.nodes * self.gpus_per_node
+
+    @property
+    def heals(self) -> bool:
+        """Whether we ever restart the job. A manifest's restarts are its controller's business."""
+        return self.wait_for_completion and not self.manifest
+
+    @property
     def launcher_name(self) -> str:
         if self.launcher != "auto":
             return self.launcher
@@ -147,6 +217,9 @@ class Spec(Model):
 
     @model_validator(mode="after")
     def _check_together(self) -> Spec:
+        if self.manifest:
+            self._check_manifest()
+            return self
         given = [name for name in ("script", "module", "command") if getattr(self, name)]
         if len(given) != 1:
             raise ValueError(f"Give exactly one of script, module and command (got {' and '.join(given) or 'none'}).")
@@ -159,6 +232,12 @@ class Spec(Model):
         self._check_launcher()
         self._check_checkpoints()
         return self
+
+    def _check_manifest(self) -> None:
+        if len(self.model_dump_json().encode()) > MAX_SPEC_BYTES:
+            raise ValueError("manifest: its job is over 512 KiB. Move scripts and data to a ConfigMap beside it.")
+        if self.log_dir and not self.log_url:
+            raise ValueError("log_dir: should be an object store's URL, since a manifest's pods have no agent.")
 
     def _check_launcher(self) -> None:
         if self.launcher_name not in LAUNCHERS:

@@ -1,0 +1,1 @@
+"""Run a manifest that the user wrote, of any kind, with no agent in its pods."""

@@ -1,0 +1,69 @@
+"""The Kubernetes backend, extended to the records that hold a user's manifest."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import replace
+
+from airflow_zernel.backends.kubernetes import documents
+from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
+from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
+from airflow_zernel.backends.kubernetes.manifests.objects import Objects
+from airflow_zernel.backends.kubernetes.manifests.watch import Watch
+from airflow_zernel.backends.kubernetes.resources import Object
+from airflow_zernel.core.backend import Say
+from airflow_zernel.core.bundle import Bundle
+from airflow_zernel.core.facts import Lines, Snapshot
+from airflow_zernel.core.record import Record
+
+
+class ManifestBackend(KubernetesBackend):
+    """It serves both sorts of record, so whoever holds a namespace's backend can follow or stop any job in it."""
+
+    # The objects beside the job. They may be Secrets, so only the worker that submits it has them, in its memory.
+    companions: Sequence[Object] = ()
+
+    def plan(self, record: Record) -> str:
+        if not (job := self._job(record)):
+            return super().plan(record)
+        notes = "".join(f"# Beside it: the {each.kind} {each.name}.\n" for each in job.manifest.companions)
+        return notes + documents.dump([job.body(record.phase_since)])
+
+    async def check(self, record: Record, say: Say) -> None:
+        job = self._job(record)
+        await (Objects(self.client, job).check(self.companions, say) if job else super().check(record, say))
+
+    async def stage(self, record: Record, bundle: Bundle | None, say: Say) -> None:
+        await super().stage(record, bundle, say)
+        if (job := self._job(record)) and (owner := await self._store.owner(record)):
+            await Objects(self.client, job).create_companions(self.companions, owner, say)
+
+    async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
+        if not (job := self._job(record)):
+            await super().start(record, secrets, token)
+        elif owner := await self._store.owner(record):
+            await Objects(self.client, job).create_job(owner)
+            if not await self._store.owner(record):
+                await self.stop(record)  # It was stopped meanwhile, perhaps by someone who found nothing to delete.
+
+    async def watch(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
+        job = self._job(record)
+        async with aclosing(Watch(self.credentials, self.client, job).run() if job else super().watch(record)) as facts:
+            async for fact in facts:
+                yield replace(fact, has_room=True) if record.hosts is None and isinstance(fact, Snapshot) else fact
+
+    async def stop(self, record: Record) -> None:
+        job = self._job(record)
+        await (Objects(self.client, job).stop() if job else super().stop(record))
+
+    async def remove(self, record: Record, *, keep_code: bool = False) -> None:
+        job = self._job(record)
+        await (Objects(self.client, job).remove() if job else super().remove(record, keep_code=keep_code))
+
+    def pod_selector(self, record: Record) -> str:
+        job = self._job(record)
+        return job.pod_selectors[0] if job else super().pod_selector(record)
+
+    def _job(self, record: Record) -> ManifestJob | None:
+        return ManifestJob(record, record.spec.manifest, self.namespace) if record.spec.manifest else None

@@ -1,0 +1,66 @@
+"""Follow a job that something else started, by its own status alone."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Literal
+
+from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
+from airflow_zernel.backends.kubernetes.client import Client
+from airflow_zernel.backends.kubernetes.informer import Query, observe
+from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, Kind, discover, is_suspended
+from airflow_zernel.backends.kubernetes.resources import Object, Resource, condition, dig
+from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.job import patiently
+
+State = Literal["absent", "queued", "starting", "running", "succeeded", "failed"]
+# The fields in which the kinds that have no Running condition say so, or count their running pods.
+RUNNING = ("phase", "state.phase", "jobDeploymentStatus", "applicationState.state")
+GROUPS = ("replicatedJobsStatus", "jobsStatus")
+
+
+async def watch_object(backend: KubernetesBackend, kind: str, name: str) -> AsyncGenerator[tuple[State, str], None]:
+    """Yield the job's state and the reason for it, at once and on each change. An outage only delays that."""
+    row = next((row for known, row in KINDS.items() if known.lower() == kind.lower()), None)
+    if not row:
+        raise BadSpec(f"job: {kind!r} is not a kind of job that the provider knows. It knows {', '.join(KINDS)}.")
+    resource = await patiently(lambda: _served(backend.client, row), lambda waiting: None)
+    query, changed, last = Query(resource, backend.namespace, "", own_name), asyncio.Event(), None
+    async with observe(backend.credentials, query, name, changed.set) as view:
+        while True:
+            changed.clear()
+            if not view.outage() and view.synced:
+                # A job with a time to live can end and go between two looks.
+                ended = (job for job in reversed(view.deleted.values()) if row.outcome(job))
+                now = _state(row, next(iter(view.live.values()), None) or next(ended, None))
+                if now != last:
+                    yield (last := now)
+            await changed.wait()
+
+
+def own_name(item: Object) -> str:
+    return str(item["metadata"]["name"])
+
+
+async def _served(client: Client, kind: Kind) -> Resource:
+    for version in kind.versions:
+        if resource := await discover(client, f"{kind.group}/{version}".lstrip("/"), kind.name):
+            return resource
+    raise BadSpec(f"job: this cluster has no {kind.name} of {kind.group}. Is its CRD installed?")
+
+
+def _state(kind: Kind, job: Object | None) -> tuple[State, str]:
+    if job is None:
+        return "absent", ""
+    if outcome := kind.outcome(job):
+        return outcome
+    if is_suspended(job):
+        return "queued", f"The {kind.name} is suspended."
+    status = job.get("status", {})
+    is_running = (
+        condition(job, "Running")
+        or any(str(dig(status, *field.split("."))).lower() == "running" for field in RUNNING)
+        or any(group.get("ready") for group in (status, *(each for field in GROUPS for each in status.get(field, ()))))
+    )
+    return "running" if is_running else "starting", ""

@@ -1,0 +1,105 @@
+"""One generation of a manifest's job: the user's object, with our name, labels and deadline. All of it is pure."""
+
+from __future__ import annotations
+
+import copy
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+
+from airflow_zernel.backends.kubernetes import names
+from airflow_zernel.backends.kubernetes.manifests.kinds import Kind, find, kind_of
+from airflow_zernel.backends.kubernetes.resources import Object, dig
+from airflow_zernel.core.errors import Refused
+from airflow_zernel.core.record import Record
+from airflow_zernel.core.spec import Manifest
+
+DEADLINE = "activeDeadlineSeconds"
+# Airflow keeps the limits while it is there, and says more than a controller does.
+DEADLINE_MARGIN = 30
+# Controllers add a role, indices and more to a job's name, and a pod's host name holds 63 characters.
+LONGEST_STEM = 12
+
+
+@dataclass(frozen=True)
+class ManifestJob:
+    record: Record
+    manifest: Manifest
+    namespace: str
+
+    @cached_property
+    def kind(self) -> Kind:
+        if kind := kind_of(self.manifest.job, self.manifest.custom_kind):
+            return kind
+        raise Refused(f"This version of airflow-zernel does not know the kind of {self.manifest.title}. Upgrade it.")
+
+    @cached_property
+    def key(self) -> str:
+        return names.generation_key(self.record.name) or ""
+
+    @cached_property
+    def name(self) -> str:
+        if self.manifest.keeps_name:
+            return str(self.manifest.job["metadata"]["name"])
+        words = re.sub(r"[^a-z0-9]+", "-", self.manifest.name.lower()).lstrip("-0123456789")
+        return f"{words[:LONGEST_STEM].rstrip('-') or 'job'}-{self.key}"
+
+    @property
+    def title(self) -> str:
+        return f"{self.kind.name} {self.name}"
+
+    @property
+    def pod_selectors(self) -> list[str]:
+        """A pod is the job's if it matches any."""
+        own = [f"{names.JOB}={self.record.slot},{names.GENERATION}={self.record.generation}"]
+        return own * bool(self.kind.templates) + ([self.kind.pods.format(name=self.name)] if self.kind.pods else [])
+
+    def owns(self, item: Object) -> bool:
+        """A name proves nothing, since the user may have chosen it."""
+        labels = dig(item, "metadata", "labels") or {}
+        return (labels.get(names.JOB), labels.get(names.GENERATION)) == (self.record.slot, str(self.record.generation))
+
+    def body(self, now: float, *, with_deadline: bool = True) -> Object:
+        job = copy.deepcopy(self.manifest.job)
+        job["metadata"].pop("generateName", None)
+        job["metadata"].update(name=self.name, namespace=self.namespace)
+        templates = [template for path in self.kind.templates for template, _ in find(job, path)]
+        for item in (job, *templates):
+            self.label(item)
+        if with_deadline:
+            self._add_deadlines(job, templates, now)
+        return job
+
+    def label(self, item: Object) -> None:
+        for field, entries in names.generation_metadata(self.record).items():
+            _mapping(item, "metadata", field).update(entries)
+
+    def _add_deadlines(self, job: Object, templates: list[Object], now: float) -> None:
+        """For when Airflow is gone. A pod's clock also runs while it starts, and a job's while it is queued too."""
+        spec, deadline = self.record.spec, self.record.deadline
+        left = max(deadline - now, 0) if deadline else math.inf
+        for_pod = (spec.run_timeout or math.inf) + spec.start_timeout
+        for template in () if self.kind.replaces_pods else templates:
+            _limit(template, "spec", min(left, for_pod))
+        if self.kind.deadline:
+            path, _, field = self.kind.deadline.rpartition(".")
+            for parent, _ in find(job, path):
+                _limit(parent, field, min(left, for_pod + spec.queue_timeout))
+
+
+def _limit(parent: Object, field: str, seconds: float) -> None:
+    if seconds < math.inf:
+        holder, ours = _mapping(parent, field), min(math.ceil(seconds) + DEADLINE_MARGIN, 2**31 - 1)
+        theirs = holder.get(DEADLINE)
+        if theirs is None or (isinstance(theirs, int) and theirs > ours):
+            holder[DEADLINE] = ours
+
+
+def _mapping(item: Object, *path: str) -> Object:
+    """The one at the path, which is made if it is missing. A wrong type is left for the API server to name."""
+    for key in path:
+        if item.get(key) is None:
+            item[key] = {}
+        item = item[key] if isinstance(item[key], dict) else {}
+    return item

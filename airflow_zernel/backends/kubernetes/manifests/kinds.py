@@ -1,0 +1,182 @@
+"""The kinds of job that a manifest may hold, one row each: where its pods are described, and how its end is told."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from airflow_zernel.backends.kubernetes.client import Client, NotFound
+from airflow_zernel.backends.kubernetes.resources import Object, Resource, condition, dig
+from airflow_zernel.core.spec import CustomKind
+
+# Where one of these stands beside a pod's template, or above it, it says how many such pods there are.
+COUNTS = ("replicas", "parallelism", "numNodes", "instances")
+MESSAGES = ("message", "state.message", "applicationState.errorMessage", "reason")
+
+
+class Outcome(NamedTuple):
+    state: Literal["succeeded", "failed"]
+    words: str  # the controller's own
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A path is field names with dots between them, and `*` for every item of a list or mapping.
+
+    A rule is `condition=TYPE` or `PATH=VALUE`, or several with commas between them that must all hold.
+    """
+
+    name: str
+    group: str
+    versions: tuple[str, ...]
+    succeeded: tuple[str, ...]
+    failed: tuple[str, ...]
+    templates: tuple[str, ...] = ()  # paths of pod templates, which get our labels
+    pods: str | None = None  # a selector for the pods that come of no such template
+    sized: tuple[str, ...] = ()  # paths of what describes those pods
+    deadline: str | None = None  # the path of the object that takes the job's `activeDeadlineSeconds`
+    replaces_pods: bool = False  # even after the job's end, so that only deleting the job frees them
+
+    def outcome(self, job: Object) -> Outcome | None:
+        if rule := next((rule for rule in self.failed if _holds(rule, job)), None):
+            return Outcome("failed", _words(rule, job))
+        if rule := next((rule for rule in self.succeeded if _holds(rule, job)), None):
+            if self is POD and ("deletionTimestamp" in job["metadata"] or condition(job, "DisruptionTarget")):
+                return Outcome("failed", "It was told to stop, and only then exited 0.")
+            return Outcome("succeeded", _words(rule, job))
+        return None
+
+
+def _kubeflow(name: str, prefix: str) -> Kind:
+    templates = (f"spec.{prefix}ReplicaSpecs.*.template",)
+    ends = ("condition=Succeeded",), ("condition=Failed",)
+    return Kind(name, "kubeflow.org", ("v1",), *ends, templates, deadline="spec.runPolicy")
+
+
+POD = Kind("Pod", "", ("v1",), ("status.phase=Succeeded",), ("status.phase=Failed",), templates=("",))
+JOB = Kind("Job", "batch", ("v1",), ("condition=Complete",), ("condition=Failed",), ("spec.template",), deadline="spec")
+KINDS = {
+    "PyTorchJob": _kubeflow("PyTorchJob", "pytorch"),
+    "TFJob": _kubeflow("TFJob", "tf"),
+    "PaddleJob": _kubeflow("PaddleJob", "paddle"),
+    "XGBoostJob": _kubeflow("XGBoostJob", "xgb"),
+    "JAXJob": _kubeflow("JAXJob", "jax"),
+    "MXJob": _kubeflow("MXJob", "mx"),
+    "MPIJob": replace(_kubeflow("MPIJob", "mpi"), versions=("v2beta1", "v1")),
+    "TrainJob": Kind(
+        "TrainJob",
+        "trainer.kubeflow.org",
+        ("v1alpha1",),
+        succeeded=("condition=Complete",),
+        failed=("condition=Failed",),
+        pods="jobset.sigs.k8s.io/jobset-name={name}",
+        sized=("spec.trainer",),
+        deadline="spec",
+    ),
+    "JobSet": Kind(
+        "JobSet",
+        "jobset.x-k8s.io",
+        ("v1alpha2",),
+        succeeded=("condition=Completed",),
+        failed=("condition=Failed",),
+        templates=("spec.replicatedJobs.*.template.spec.template",),
+        deadline="spec.replicatedJobs.*.template.spec",
+    ),
+    "Job": JOB,
+    "Pod": POD,
+    "VolcanoJob": Kind(
+        "Job",
+        "batch.volcano.sh",
+        ("v1alpha1",),
+        succeeded=("status.state.phase=Completed",),
+        failed=tuple(f"status.state.phase={phase}" for phase in ("Failed", "Terminated", "Aborted")),
+        templates=("spec.tasks.*.template",),
+    ),
+    "RayJob": Kind(
+        "RayJob",
+        "ray.io",
+        ("v1",),
+        succeeded=("status.jobDeploymentStatus=Complete,status.jobStatus=SUCCEEDED",),
+        failed=(
+            "status.jobDeploymentStatus=Failed",
+            "status.jobDeploymentStatus=ValidationFailed",
+            "status.jobDeploymentStatus=Complete,status.jobStatus=FAILED",
+            "status.jobDeploymentStatus=Complete,status.jobStatus=STOPPED",
+        ),
+        templates=("spec.rayClusterSpec.headGroupSpec.template", "spec.rayClusterSpec.workerGroupSpecs.*.template"),
+        pods="batch.kubernetes.io/job-name={name}",  # the submitter, which prints the job's output
+        deadline="spec",
+        replaces_pods=True,
+    ),
+    "SparkApplication": Kind(
+        "SparkApplication",
+        "sparkoperator.k8s.io",
+        ("v1beta2",),
+        succeeded=("status.applicationState.state=COMPLETED",),
+        failed=("status.applicationState.state=FAILED",),
+        pods="sparkoperator.k8s.io/app-name={name}",
+        sized=("spec.driver", "spec.executor"),
+    ),
+}
+
+
+def kind_of(item: Object, custom: CustomKind | None = None) -> Kind | None:
+    """None for an object that is no job."""
+    group, _, version = item["apiVersion"].rpartition("/")
+    if custom and custom.kind == item["kind"]:
+        ends = tuple(custom.succeeded), tuple(custom.failed)
+        return Kind(custom.kind, group, (version,), *ends, pods=custom.pods, replaces_pods=True)
+    return next((kind for kind in KINDS.values() if (kind.group, kind.name) == (group, item["kind"])), None)
+
+
+async def discover(client: Client, api_version: str, kind: str) -> Resource | None:
+    """None if the cluster does not serve it."""
+    try:
+        served = await client.call("GET", Resource(api_version, kind, "").root)
+    except NotFound:
+        return None
+    whole = (each for each in served.get("resources", ()) if each["kind"] == kind and "/" not in each["name"])
+    return next((Resource(api_version, kind, each["name"], each["namespaced"]) for each in whole), None)
+
+
+def is_suspended(job: Object) -> bool:
+    return bool(dig(job, "spec", "suspend") or dig(job, "spec", "runPolicy", "suspend"))
+
+
+def find(item: Any, path: str, count: int = 1) -> Iterator[tuple[Object, int]]:
+    """Each mapping at the path, and how many times over its controller makes it."""
+    key, _, rest = path.partition(".")
+    if isinstance(item, dict):
+        count *= next((item[field] for field in COUNTS if isinstance(item.get(field), int)), 1)
+        if not key:
+            yield item, count
+        for child in item.values() if key == "*" else [item.get(key)] if key else ():
+            yield from find(child, rest, count)
+    elif isinstance(item, list) and key == "*":
+        for child in item:
+            yield from find(child, rest, count)
+
+
+def _terms(rule: str) -> list[list[str]]:
+    return [term.split("=") for term in rule.split(",")]
+
+
+def _holds(rule: str, job: Object) -> bool:
+    return all(
+        condition(job, value) if path == "condition" else _as_json(dig(job, *path.split("."))) == value
+        for path, value in _terms(rule)
+    )
+
+
+def _as_json(value: Any) -> str:
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _words(rule: str, job: Object) -> str:
+    path, value = _terms(rule)[-1]
+    if path == "condition":
+        said = condition(job, value) or {}
+        return f"{said.get('reason') or value}: {said.get('message', '')}".rstrip(": ")
+    messages = (dig(job, "status", *field.split(".")) for field in MESSAGES)
+    return f"{value}: {next(filter(None, messages), '')}".rstrip(": ")

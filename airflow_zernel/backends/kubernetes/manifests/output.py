@@ -1,0 +1,120 @@
+"""Number the lines of one container, across its restarts, so that a later watcher can carry on from any of them."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import deque
+from collections.abc import Awaitable, Callable
+from contextlib import aclosing, suppress
+
+from airflow_zernel.agent.output import LONGEST_LINE, TAIL_LINES, TAIL_WIDTH
+from airflow_zernel.backends.kubernetes.client import Client
+from airflow_zernel.backends.kubernetes.logs import LogFollower, LogLine
+from airflow_zernel.backends.kubernetes.resources import PODS, Object, dig
+from airflow_zernel.core.errors import ZernelError
+from airflow_zernel.core.facts import Lines
+from airflow_zernel.core.record import Mark
+
+TAIL_BYTES = 2**20
+
+Put = Callable[[Lines], Awaitable[None]]
+
+
+class Output:
+    """A position is a line's stamp, and the number of the first line that has that stamp."""
+
+    def __init__(self, client: Client, pod: Object, container: str, start: Lines, mark: Mark, put: Put) -> None:
+        """`start` has no lines: it gives the stream, the node and the tag. `mark` is how far the log has got."""
+        self._client, self._start, self._put = client, start, put
+        self._where = pod["metadata"]["namespace"], pod["metadata"]["name"], container
+        self._stamp, _, first = (mark.position or " 0").partition(" ")
+        self._first = self._count = int(first)
+        self._logged = mark.lines
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._restarts, self._is_running, self._is_gone, self._is_last = 0, False, False, False
+        self._reading: tuple[LogFollower, int] | None = None  # and of which run
+        self._changed = asyncio.Event()
+
+    def update(self, status: Object, *, gone: bool) -> None:
+        self._restarts, self._is_gone = status.get("restartCount", 0), gone
+        self._is_running = bool(dig(status, "state", "running")) and not gone
+        self._end_if_over()
+        self._changed.set()
+
+    def finish(self) -> bool:
+        """Have `run` return after what has been written so far. If this returns True, `run` must be begun anew."""
+        was_running, self._is_running, self._is_last = self._is_running, False, True
+        self._changed.set()
+        return was_running  # A stream that follows it would never end.
+
+    async def run(self) -> None:
+        read = -1  # the last run that has been read to its end
+        while True:
+            self._changed.clear()
+            if (run := self._restarts) > read + 1:
+                await self._copy(run - 1)
+            if run > read or self._is_running:
+                await self._copy(read := run)
+            elif self._is_last:
+                return
+            else:
+                await self._changed.wait()
+
+    async def tail(self) -> list[str]:
+        """The last lines. An earlier watcher may have had them, so the kubelet is asked first."""
+        namespace, pod, container = self._where
+        query = {"container": container, "tailLines": str(TAIL_LINES), "limitBytes": str(TAIL_BYTES)}
+        tail = list(self._tail)
+        with suppress(ZernelError):
+            if self._logged and not self._is_gone:
+                async with self._client.open("GET", PODS.path(namespace, f"{pod}/log"), params=query) as response:
+                    tail = [_shown(line) for line in (await response.read()).rstrip(b"\n").split(b"\n")]
+        return [line[:TAIL_WIDTH] for line in tail]
+
+    def _end_if_over(self) -> None:
+        if self._reading:
+            follower, run = self._reading
+            if run != self._restarts or not self._is_running:
+                follower.end(restarted=run != self._restarts, gone=self._is_gone)
+
+    async def _copy(self, run: int) -> None:
+        follower = LogFollower(self._client, *self._where, self._stamp or None)
+        self._reading = follower, run
+        self._end_if_over()
+        number = None
+        async with aclosing(follower.lines()) as batches:
+            async for batch in batches:
+                number = await self._pass_on(batch, await self._resume_at(batch[0]) if number is None else number)
+        if follower.trouble and run == self._restarts:
+            await self._remark(f"The rest of this log cannot be read: {follower.trouble}")
+
+    async def _resume_at(self, line: LogLine) -> int:
+        if line.stamp == self._stamp:
+            return self._first
+        if self._stamp and not self._restarts:
+            await self._remark("... The kubelet has rotated this log, so some lines may be missing here.")
+        return max(self._count, self._logged)
+
+    async def _pass_on(self, batch: list[LogLine], number: int) -> int:
+        """Return the next number. Nothing is noted until the lines have been taken, since that may be cancelled."""
+        lines: list[str] = []
+        stamp, first, position = self._stamp, self._first, None
+        for line in batch:
+            if line.stamp != stamp:
+                stamp, first = line.stamp, number + len(lines)
+            position, text = position or f"{stamp} {first}", _shown(line.text)
+            lines += (text[at : at + LONGEST_LINE] for at in range(0, len(text) or 1, LONGEST_LINE))
+        start = self._start
+        await self._put(Lines(start.stream, start.node, number, start.tag, lines, position))
+        self._tail.extend(lines[max(self._count - number, 0) :])
+        self._stamp, self._first, self._count = stamp, first, max(self._count, number + len(lines))
+        return number + len(lines)
+
+    async def _remark(self, text: str) -> None:
+        start, position = self._start, f"{self._stamp} {self._first}"
+        await self._put(Lines(start.stream, start.node, None, start.tag, [text], position))
+
+
+def _shown(line: bytes) -> str:
+    """What a terminal would end up showing of a progress bar."""
+    return line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="backslashreplace")

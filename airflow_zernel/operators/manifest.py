@@ -1,0 +1,139 @@
+"""Run a Kubernetes manifest that the user wrote, as it stands."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.operators.base import JobOperator
+
+if TYPE_CHECKING:
+    from airflow.sdk import Context
+
+    from airflow_zernel.backends.kubernetes.manifests.reading import Reading
+    from airflow_zernel.core.backend import Backend, Say
+    from airflow_zernel.core.spec import Spec
+    from airflow_zernel.operators.train import Duration, Later
+
+SPEC_FIELDS = (
+    "wait_for_completion", "queue_timeout", "start_timeout", "run_timeout", "no_retry_on", "log_dir", "cleanup",
+)  # fmt: skip
+
+
+class ZernelManifestOperator(JobOperator):
+    """Run the one job in `manifest`, whose controller gives the verdict. `docs/manifests.md` has every argument.
+
+    It returns what `ZernelTrainOperator` does, and on failure raises `airflow_zernel.exceptions.TrainingFailed`.
+    """
+
+    template_fields: Sequence[str] = ("manifest", "conn_id", "namespace", "custom_kind", *SPEC_FIELDS)
+    template_fields_renderers = {"manifest": "yaml", "custom_kind": "json"}  # noqa: RUF012
+    ui_color = "#dbe9f6"
+    # What rendering made of `manifest`, or why it could not. The field itself is stored, and so loses its Secrets.
+    _objects: list[dict[str, Any]] | BadSpec | None = None
+
+    def __init__(
+        self,
+        *,
+        manifest: Mapping[str, Any] | Sequence[Mapping[str, Any]] | Path | Later,
+        conn_id: Later = "kubernetes_default",
+        namespace: Later | None = None,
+        custom_kind: Mapping[str, Any] | Later | None = None,
+        keep_name: bool | None = None,
+        deferrable: bool | None = None,
+        wait_for_completion: bool | Later = True,
+        queue_timeout: Duration = timedelta(hours=24),
+        start_timeout: Duration = timedelta(minutes=30),
+        run_timeout: Duration | None = None,
+        no_retry_on: Collection[str] = ("bad_spec",),
+        log_dir: Later | None = None,
+        cleanup: Later = "always",
+        **kwargs: Any,
+    ) -> None:
+        given = locals()
+        super().__init__(**{"multiple_outputs": True, **kwargs})
+        for name in ("deferrable", "keep_name"):
+            if given[name] not in (None, True, False):
+                raise TypeError(f"{name}: should be True, False or None (got {given[name]!r}).")
+        self.manifest: Any = manifest
+        self.conn_id: Any = conn_id
+        self.namespace: Any = namespace
+        self.custom_kind: Any = custom_kind
+        self.keep_name = keep_name
+        self.deferrable = deferrable
+        for name in SPEC_FIELDS:
+            setattr(self, name, given[name])
+
+    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
+        """Airflow stores what this returns, and logs the whole template if it raises."""
+        render = super().render_template
+        if content is not self.manifest or self._objects is not None:
+            return render(content, context, *args, **kwargs)
+        from airflow_zernel.backends.kubernetes import documents
+        from airflow_zernel.backends.kubernetes.manifests.reading import without_secrets
+
+        try:
+            self._objects = self._load(lambda template: render(template, context, *args, **kwargs))
+        except BadSpec as error:
+            self._objects = error
+            return f"# {error}"
+        return documents.dump(map(without_secrets, self._objects))
+
+    def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
+        from airflow_zernel.core.spec import Spec
+
+        reading = self._read()
+        given = {name: value for name in SPEC_FIELDS if (value := getattr(self, name)) is not None}
+        return Spec.from_arguments({**given, "manifest": reading.manifest, "nodes": reading.pods}), {}
+
+    def _backend(self) -> Backend:
+        from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
+        from airflow_zernel.runtime.secrets import connection
+
+        reading = self._read()
+        connection("conn_id", self.conn_id)
+        backend = ZernelKubernetesHook(self.conn_id).place(reading.namespace)
+        backend.companions = reading.companions
+        return backend
+
+    def _read(self) -> Reading:
+        from airflow_zernel.backends.kubernetes.manifests.reading import read
+        from airflow_zernel.core.spec import CustomKind
+
+        objects = self._load(lambda template: template) if self._objects is None else self._objects
+        if isinstance(objects, BadSpec):
+            raise objects
+        try:
+            custom = None if self.custom_kind is None else CustomKind.from_arguments(self.custom_kind)
+        except BadSpec as error:
+            raise BadSpec(f"custom_kind: {error}") from None
+        return read(objects, self.namespace, custom, self.keep_name)
+
+    def _load(self, render: Callable[[Any], Any]) -> list[dict[str, Any]]:
+        from airflow_zernel.backends.kubernetes import documents
+        from airflow_zernel.backends.kubernetes.manifests.reading import objects_in
+
+        where, given = "manifest", self.manifest
+        given = _rendered(os.fspath(given) if isinstance(given, os.PathLike) else given, render, where)
+        if isinstance(given, str) and given.strip() and not documents.is_text(given):
+            path = self._dag_folder / Path(given.strip()).expanduser()
+            where = f"manifest: {path}"
+            given = _rendered(documents.read_text(path, where), render, where)
+        return objects_in(given, where)
+
+
+def _rendered(template: Any, render: Callable[[Any], Any], where: str) -> Any:
+    from jinja2 import TemplateError
+
+    try:
+        return render(template)
+    except TemplateError as error:
+        line = f"line {number}: " if (number := getattr(error, "lineno", None)) else ""
+        raise BadSpec(
+            f"{where} cannot be rendered: {line}{error.message}. "
+            "Put braces that are not meant for Jinja between {% raw %} and {% endraw %}."
+        ) from None
