@@ -48,10 +48,13 @@ def test_a_suspension_is_a_preemption_even_if_the_job_is_resumed_at_once(ns):
 
 
 def test_pods_that_are_taken_back_before_they_ran_only_wait_longer(ns):
-    task = ns.start(options={"node_selector": {"pool": "none-such"}}).wait_for_log("Waiting: A pod has no node")
+    beside_cache = [{"labelSelector": {"matchLabels": {"app": "cache"}}, "topologyKey": "kubernetes.io/hostname"}]
+    affinity = {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": beside_cache}}
+    task = ns.start(options={"pod_template": {"affinity": affinity}}).wait_for_log("Waiting: A pod has no node")
     ns.suspend(True)
     task.wait_for_log("Waiting: The Job is suspended.")
-    ns.cluster.patch("Job", ns.names("Job")[0], ns.name, {"spec": {"template": {"spec": {"nodeSelector": None}}}})
+    cache = {"name": "cache", "image": ns.cluster.image, "command": ["sleep", "600"]}
+    ns.create("Pod", "cache", metadata={"name": "cache", "labels": {"app": "cache"}}, spec={"containers": [cache]})
     ns.suspend(False)
 
     assert (task.value["state"], task.value["restarts"]) == ("succeeded", 0)
