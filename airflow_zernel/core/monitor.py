@@ -148,8 +148,10 @@ class _Watch:
         return record
 
     def _with_cursor(self, record: Record) -> Record:
-        cursor = self._relay.cursor
-        return record.but(cursor=self._archive.hold_back(cursor) if self._archive else cursor)
+        """A watcher that was frozen, and replaced meanwhile, must not set it back."""
+        own = self._archive.hold_back(self._relay.cursor) if self._archive else self._relay.cursor
+        ahead = {name: mark for name, mark in own.items() if mark.lines >= record.cursor.get(name, mark).lines}
+        return record.but(cursor={**record.cursor, **ahead})
 
     async def _save_cursor_on_the_way_out(self) -> None:
         def change(record: Record) -> Record:

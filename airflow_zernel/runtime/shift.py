@@ -13,8 +13,10 @@ from typing import TYPE_CHECKING, Any
 from airflow_zernel.compat import AirflowTaskTimeout, TaskDeferred
 from airflow_zernel.core import submission
 from airflow_zernel.core.backend import Backend
+from airflow_zernel.core.claim import claim
 from airflow_zernel.core.decide import EXECUTION_TIMEOUT
 from airflow_zernel.core.errors import BadSpec, Refused, Superseded, ZernelError
+from airflow_zernel.core.identity import Task
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.record import Diagnosis, Record
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
     from airflow_zernel.operators.base import JobOperator
 
 CLEAN_UP_PATIENCE = 600.0
+GLIMPSE_PATIENCE = 30.0
 
 
 class Shift:
@@ -53,7 +56,7 @@ class Shift:
 
         def reopen() -> Job:
             self._backend = targets.backend_for(target) if target else self._operator._backend()
-            name = slot or identity.task_of(self._ti, identity.deployment_id()).slot
+            name = slot or self._task().slot
             self._job = self._loop.run(Job.open(self._backend, name, self._attempt, self._say))
             if trouble and not self._job.record.verdict:
                 raise trouble
@@ -76,7 +79,7 @@ class Shift:
             self._loop.close()
 
     def _submit(self) -> Job:
-        task = identity.task_of(self._ti, identity.deployment_id())
+        task = self._task()
         with tempfile.TemporaryDirectory(prefix="zernel-") as scratch:
             draft = drafts.draw_up(self._operator, self._context, task, self._attempt, Path(scratch), self._say)
             self._backend, spec = draft.backend, draft.record.spec
@@ -131,13 +134,27 @@ class Shift:
         except (TaskDeferred, Superseded):
             raise
         except BaseException as error:
-            job = self._job
+            job = self._job or self._inherited_job()
             if job and not job.record.verdict:
                 if reason := self._reason_to_stop(job.record, error):
                     self._halt(job, reason)
                 else:
                     self._say(f"Job {job.record.name} is left running, for the next try to adopt.")
             raise
+
+    def _inherited_job(self) -> Job | None:
+        """That of an earlier try, if this one broke off before it had claimed the slot."""
+        if self._attempt.try_number <= 1:
+            return None
+        with contextlib.suppress(ZernelError, asyncio.TimeoutError):
+            self._backend = self._backend or self._operator._backend()
+            record = self._loop.run(self._backend.read(self._task().slot), timeout=GLIMPSE_PATIENCE)
+            if record and claim(record, self._attempt) != "give_way":
+                return Job(self._backend, record, self._say)
+        return None
+
+    def _task(self) -> Task:
+        return identity.task_of(self._ti, identity.deployment_id())
 
     def _reason_to_stop(self, record: Record, error: BaseException) -> Diagnosis | None:
         if isinstance(error, AirflowTaskTimeout):
@@ -146,7 +163,7 @@ class Shift:
             return outcome.explain(error)
         if self._attempt.is_last or isinstance(error, KeyboardInterrupt):
             return Diagnosis(cause="cancelled", message=f"The task's last try ended. {error}")
-        if self._is_over(record):
+        if claim(record, self._attempt) == "replace" or self._is_over(record):
             return Diagnosis(cause="cancelled", message="The task was stopped in Airflow.")
         return None
 

@@ -21,6 +21,7 @@ from airflow_zernel.runtime.board import Board
 from airflow_zernel.runtime.logs import say_to
 
 STATE_PATIENCE = 60.0
+RECHECK_SECONDS = 2.0
 # How long a stop waits for a target that cannot be reached, before it is left to the deadline and to `gc`.
 STOP_PATIENCE = 3600.0
 
@@ -92,13 +93,18 @@ class ZernelJobTrigger(BaseTrigger):
 
     async def _stop_if_unwanted(self, opening: asyncio.Task[Job]) -> None:
         job = await opening
-        await job.ask(job.reload)
-        before = job.record
-        state = await self._task_state(before)
-        await job.ask(job.reload)
+        while True:
+            await job.ask(job.reload)
+            before = job.record
+            state = await self._task_state(before)
+            await job.ask(job.reload)
+            live = before.started and not job.record.verdict and job.record.name == before.name
+            if not (live and state == "running"):
+                break
+            # After a quick clear the next try is running already, but it may fail before it gets to this job.
+            await asyncio.sleep(RECHECK_SECONDS)
         # A task is also on its way to a worker after a trigger has fired, but the record then shows why.
-        live = before.started and not job.record.verdict and job.record.name == before.name
-        if state in identity.OVER or (state in ("scheduled", "queued") and live):
+        if state in identity.OVER or (live and state in ("scheduled", "queued")):
             job.say(f"Stopping job {job.record.name}, since its task is now {state or 'cleared or deleted'}.")
             reason = Diagnosis(cause="cancelled", message="The task was stopped in Airflow.")
             await _monitor(job).halt(reason)

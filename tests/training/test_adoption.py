@@ -3,6 +3,8 @@
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
+import pytest
+
 from airflow_zernel.runtime import identity
 from tests.support.sites import JOB, LOCAL, SSH, on
 from tests.support.waiting import wait_until
@@ -32,6 +34,13 @@ def test_a_job_that_failed_between_tries_does_not_use_up_the_retry(runner, site)
     retry = first.retry()
     assert retry.value["state"] == "succeeded"
     assert "Adopted" not in retry.log
+
+
+@pytest.mark.parametrize("how", ["retry", "clear"])
+def test_a_try_that_fails_for_good_before_it_reaches_the_job_still_stops_it(runner, site, how):
+    first = start(runner, site).drain().wait()
+    assert getattr(first, how)(code="deleted").diagnosis["cause"] == "bad_spec"
+    assert not site.live()
 
 
 def test_an_attempt_whose_job_was_adopted_leaves_it_alone(runner, site):
