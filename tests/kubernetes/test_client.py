@@ -102,7 +102,7 @@ async def test_a_busy_server_is_asked_again_and_an_expired_token_is_renewed(monk
 
 
 @in_a_loop
-async def test_trouble_is_unreachable_and_a_no_is_refused(monkeypatch, tmp_path):
+async def test_every_kind_of_trouble_is_unreachable(monkeypatch, tmp_path):
     answers = (
         refusal(503, "etcd is down"),
         web.Response(text="<html>Log in</html>"),
@@ -115,10 +115,19 @@ async def test_trouble_is_unreachable_and_a_no_is_refused(monkeypatch, tmp_path)
             (Unreachable, "503: etcd is down"),
             (Unreachable, "not as a Kubernetes"),
             (Unreachable, "does not answer"),
-            (Refused, "credentials"),
+            (Unreachable, "credentials"),
         ]:
             with pytest.raises(error, match=words):
                 await client.get(PODS, "ml", "a")
+
+
+@in_a_loop
+async def test_credentials_that_have_never_worked_are_refused_and_read_again(monkeypatch, tmp_path):
+    async with serve(refusal(401), refusal(403, 'User "system:anonymous" cannot get resource'), {}) as (server, client):
+        with pytest.raises(Refused, match="credentials"):
+            await client.get(PODS, "ml", "a")
+        await client.get(PODS, "ml", "a")
+    assert server.logins == 3
 
 
 @in_a_loop

@@ -116,6 +116,7 @@ def test_a_job_whose_priority_is_raised_preempts_another_which_then_resumes(ns):
 
     assert urgent.value["restarts"] == 0
     assert_restarted_for_free(ns, victim)
+    assert "was suspended: Preempted to accommodate" in victim.log
 
 
 @needs("volcano")

@@ -47,6 +47,7 @@ class Client:
     def __init__(self, credentials: Credentials) -> None:
         self.key = credentials.key
         self._logins = Logins(credentials)
+        self._has_worked = False
         # Every followed log holds a connection, so any cap would be a cap on jobs.
         self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
 
@@ -129,14 +130,15 @@ class Client:
             settings = {"timeout": REQUEST_TIMEOUT, **login.options, **options, "headers": headers}
             response = await self._http.request(method, login.server + path, **settings)
             if response.ok:
+                self._has_worked = True
                 return response
             async with response:
                 error = explain(response.status, await _message(response), login.server)
             pause = response.headers.get("Retry-After", "")
-            if response.status == 401:
+            if isinstance(error, Rejected) and error.status == 401:
                 self._logins.reject(login)
-                if not may_log_in:
-                    raise error
+                if not may_log_in:  # If it has worked, whoever issues its tokens is more likely down than it is wrong.
+                    raise Unreachable(str(error)) if self._has_worked else error
                 login, may_log_in = await self._logins.current(), False
             elif isinstance(error, ServerError) and pause.isdigit() and attempts_left > 0:
                 await asyncio.sleep(min(int(pause), LONGEST_RETRY_AFTER))
@@ -151,10 +153,8 @@ def explain(status: int, message: str, server: str) -> Exception:
         return Conflict(message)
     if status == 404:
         return NotFound(status, message)
-    if status == 401:
-        return Rejected(
-            status, f"{server} rejects the connection's credentials (401). Renew them, or its exec plugin's."
-        )
+    if status == 401 or (status == 403 and '"system:anonymous"' in message):  # as when an exec plugin has failed
+        return Rejected(401, f"{server} rejects the connection's credentials. Renew them, or its exec plugin's.")
     if status == 403 and " cannot " in message and " resource " in message:
         # The server's own words name the user, the verb and the resource.
         return Forbidden(status, f"{message}. Grant that in a Role; docs/kubernetes.md has the least one that works.")

@@ -22,7 +22,6 @@ from airflow_zernel.backends.kubernetes.resources import (
     VOLCANO_QUEUES,
     Object,
     Resource,
-    dig,
 )
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec, Conflict, Refused
@@ -111,7 +110,7 @@ async def _rehearse(client: Client, kind: Kind, say: Say) -> Object | None:
 
 async def _check_kueue(client: Client, kind: Kind, admitted: Object | None, say: Say) -> None:
     options = kind.options
-    if admitted and not (dig(admitted, "spec", "suspend") or dig(admitted, "spec", "runPolicy", "suspend")):
+    if admitted and not queues.is_suspended(admitted):
         say(
             f"WARNING: kueue_queue: this cluster does not queue a {kind.resource.kind} in {options.namespace}, so the "
             "job starts at once, outside any quota. Is Kueue installed, with that kind in its integrations.frameworks?"

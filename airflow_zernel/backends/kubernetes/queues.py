@@ -20,6 +20,10 @@ POD_SET_GROUP = f"{KUEUE}/podset-group-name"
 VOLCANO_QUEUE = "scheduling.volcano.sh/queue-name"
 
 
+def is_suspended(job: Object | None) -> bool:
+    return bool(dig(job, "spec", "suspend") or dig(job, "spec", "runPolicy", "suspend"))
+
+
 def job_labels(options: Options) -> dict[str, str]:
     if not options.kueue_queue:
         return {}

@@ -117,7 +117,10 @@ class Run:
         if self.output.has_verdict:
             return "ended"
         if not self.started:
-            return "ended" if self.is_over else "starting" if self.pod["spec"].get("nodeName") else "queued"
+            if self.is_over or not self.pod["spec"].get("nodeName"):
+                return "ended" if self.is_over else "queued"
+            # A kubelet that is up removes such a pod at once. On a node that is down it stays for ever.
+            return "unreachable" if self.is_deleted else "starting"
         if self.is_over:
             return "up" if not self.output.is_read else "ended" if self._ended else "vanished"
         # When a node stops reporting, the control plane marks its pods not ready and can say nothing of containers.

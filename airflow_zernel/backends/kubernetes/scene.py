@@ -33,8 +33,8 @@ class Scene:
         nodes = tuple(self._node(index) for index in range(self.kind.record.spec.nodes))
         if all(node.status and node.status.get("state") == "succeeded" for node in nodes):
             return Snapshot(nodes)
-        if self._is_deleted:
-            return Snapshot(nodes, fault=self._deletion_fault(nodes))
+        if self.is_deleted:
+            return Snapshot(nodes, fault=self._deletion_fault())
         is_waiting = any(node.presence in ("queued", "starting") and not node.status for node in nodes)
         fault = self._suspension_fault() or (self._start_fault() if is_waiting else None)
         return Snapshot(nodes, next(self._reasons(), None) if is_waiting and not fault else None, fault)
@@ -45,7 +45,7 @@ class Scene:
 
     @cached_property
     def is_suspended(self) -> bool:
-        return bool(dig(self.job, "spec", "suspend") or dig(self.job, "spec", "runPolicy", "suspend"))
+        return queues.is_suspended(self.job)
 
     @cached_property
     def has_begun(self) -> bool:
@@ -67,7 +67,7 @@ class Scene:
         return condition(self.job, self.kind.success) is not None
 
     @cached_property
-    def _is_deleted(self) -> bool:
+    def is_deleted(self) -> bool:
         return self.is_gone or bool(dig(self.job, "metadata", "deletionTimestamp"))
 
     @cached_property
@@ -113,7 +113,8 @@ class Scene:
         if live := next((presence for presence in LIVE if presence in presences), None):
             return live
         is_explained = self._is_swept or (self.is_gone and self.kind.record.stop is not None)
-        if "vanished" in presences or (index in self._unseen and not is_explained):
+        went_unreported = index in self._vouched_for and not any(run.started for run in runs)
+        if "vanished" in presences or went_unreported or (index in self._unseen and not is_explained):
             return "vanished"
         # As long as the job object is there, its controller may make another pod or restart this one.
         may_return = (
@@ -139,7 +140,7 @@ class Scene:
     def _node_fault(self, index: int, run: Run | None) -> Fault | None:
         if run and (run.fault or run.state == "succeeded"):
             return run.fault
-        if self._is_deleted or self.is_suspended or self._is_swept:
+        if self.is_deleted or self.is_suspended or self._is_swept:
             return None
         if run and run.is_deleted:
             return Fault("preempted", f"Pod {run.name} was deleted.")
@@ -154,15 +155,11 @@ class Scene:
         has_failed = condition(self.job, "Failed") if is_helper else True
         return trouble.setup_fault(pod) if has_failed and not self.is_reading else None
 
-    def _deletion_fault(self, nodes: tuple[Node, ...]) -> Fault | None:
+    def _deletion_fault(self) -> Fault | None:
+        """None if the deletion was our own way of stopping a job that had failed."""
         if not self.stop:
             return Fault("cancelled", f"Someone deleted the {self.kind.resource.kind} {self.kind.name}.")
-        # The signals of our own deletion must not pass for a preemption, in place of the reason for it.
-        reasons = {dig(node.status, "ending", "reason") for node in nodes} - {None}
-        why = self.stop.diagnosis
-        if why.cause == "cancelled" or (reasons == {"signalled"} and not any(node.fault for node in nodes)):
-            return Fault(why.cause, why.message, why.advice)
-        return None
+        return Fault("cancelled", self.stop.diagnosis.message) if self.stop.diagnosis.cause == "cancelled" else None
 
     def _suspension_fault(self) -> Fault | None:
         what = f"{self.kind.resource.kind} {self.kind.name}"

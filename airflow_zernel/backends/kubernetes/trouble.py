@@ -57,7 +57,8 @@ def start_fault(pod: Object, events: Sequence[Object]) -> Fault | None:
         elif reason == "CreateContainerConfigError" and not PASSING.search(message):
             return Fault("bad_spec", f"Pod {name} cannot start: {message}", _create_it(pod, message))
     for event in own if condition(pod, "PodReadyToStartContainers") is None else ():
-        if event["reason"] == "FailedMount" and MISSING_OBJECT.search(event["message"]):
+        is_ours = '"zernel-input"' in event["message"]  # It was made a moment ago, and a kubelet's cache may lag.
+        if event["reason"] == "FailedMount" and MISSING_OBJECT.search(event["message"]) and not is_ours:
             return Fault("bad_spec", f"Pod {name} cannot start: {event['message']}", _create_it(pod, event["message"]))
     return None
 

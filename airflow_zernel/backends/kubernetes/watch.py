@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Hashable, Iterator
-from contextlib import AsyncExitStack, aclosing, suppress
+from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 
-from airflow_zernel.backends.kubernetes import names, queues, trouble
+from airflow_zernel.backends.kubernetes import names, trouble
 from airflow_zernel.backends.kubernetes.client import Client
 from airflow_zernel.backends.kubernetes.credentials import Credentials
-from airflow_zernel.backends.kubernetes.informer import Label, Query, View, observe
+from airflow_zernel.backends.kubernetes.informer import Query, View, observe
 from airflow_zernel.backends.kubernetes.kinds import Kind
 from airflow_zernel.backends.kubernetes.logs import LogFollower, LogLine
-from airflow_zernel.backends.kubernetes.resources import EVENTS, POD_GROUPS, PODS, Object, Resource, dig
+from airflow_zernel.backends.kubernetes.resources import PODS, Object, Resource, dig
 from airflow_zernel.backends.kubernetes.runs import Output, Run, stream_name
 from airflow_zernel.backends.kubernetes.scene import Scene
 from airflow_zernel.backends.kubernetes.store import Store
-from airflow_zernel.core.errors import Refused, Unreachable, ZernelError
+from airflow_zernel.backends.kubernetes.waiting import Explanations
+from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.facts import Lines, Node, Snapshot
 from airflow_zernel.core.record import Stop
 
@@ -48,9 +49,7 @@ class Watch:
         self._is_gone = self._was_suspended = False
         self._stop: Stop | None = None
         self._confirmed: Hashable = None
-        self._hints = AsyncExitStack()  # views that only a waiting job needs
-        self._events: View | None = None
-        self._queue: View | None = None
+        self._why = Explanations(credentials, client, kind, self._changed)
 
     async def run(self) -> AsyncGenerator[Snapshot | Lines, None]:
         async with AsyncExitStack() as stack:
@@ -82,9 +81,9 @@ class Watch:
             if not await self._confirm(self._scene()):
                 self._look_again(RECHECK / 4)
                 return None
-            self._dismiss_suspended()
+            await self._mind_suspension()
             snapshot = _with_faults_of(last, self._scene().snapshot())
-            await self._keep_hints(any(node.presence in ("queued", "starting") for node in snapshot.nodes))
+            await self._explain(any(node.presence in ("queued", "starting") for node in snapshot.nodes))
         except (Unreachable, Refused) as error:
             self._look_again(RECHECK)
             return self._in_outage(str(error), last)
@@ -121,8 +120,8 @@ class Watch:
             runs,
             self._stop,
             helpers=[pod for pod in self._pods.live.values() if self._kind.node_of(pod) is None],
-            events=trouble.oldest_first(self._events.live.values()) if self._events else [],
-            queued_as=list(self._queue.live.values()) if self._queue else [],
+            events=self._why.events,
+            queued_as=self._why.queued_as,
             is_reading=any(out.tag and not out.is_read and it.has_ended for out, it, _ in self._followers.values()),
             is_settled=asyncio.get_running_loop().time() >= self._settles_at,
         )
@@ -133,7 +132,7 @@ class Watch:
         A cancelled job whose pods' deletion came first would otherwise be restarted as a preempted one.
         """
         told = frozenset(uid for uid, run in self._runs.items() if run.is_deleted or run.was_disturbed)
-        is_missing = scene.job is None
+        is_missing = scene.job is None or scene.is_deleted
         absent = tuple(scene.absent) if is_missing or scene.is_concluded or scene.has_begun else ()
         doubts = (is_missing, scene.is_concluded and bool(absent), told, absent)
         if not any(doubts) or doubts == self._confirmed:
@@ -156,16 +155,16 @@ class Watch:
         was_there = self._record.started or self._job or self._jobs.deleted
         where = self._kind.resource, self._namespace, self._kind.name
         self._job = await self._client.get(*where)
-        if self._job:
+        if self._job and "deletionTimestamp" not in self._job["metadata"]:
             return
         now = await Store(self._client, self._namespace).read(self._record.slot)
-        if not now or now.name != self._record.name:
-            self._is_gone, self._stop = True, self._record.stop
-        elif was_there or now.stop:
-            self._is_gone, self._stop = True, now.stop
-        elif now.started:  # perhaps only since we asked
-            self._job = await self._client.get(*where)
-            self._is_gone = self._job is None
+        current = now if now and now.name == self._record.name else None
+        self._stop = (current or self._record).stop
+        if current and not (was_there or current.stop):
+            if not current.started:
+                return
+            self._job = await self._client.get(*where)  # It may have been made since we asked.
+        self._is_gone = self._job is None
 
     def _update_pods(self) -> None:
         for pods, gone in ((self._pods.live, False), (self._pods.deleted, True)):
@@ -245,46 +244,25 @@ class Watch:
         output.is_read = output.has_verdict or item is None
         self._is_stale = self._is_stale or output.is_read or output.status is not before
 
-    def _dismiss_suspended(self) -> None:
+    async def _mind_suspension(self) -> None:
         scene = self._scene()
         if self._was_suspended and not scene.is_suspended:
             self._settles_at = asyncio.get_running_loop().time() + SETTLING
         self._was_suspended = scene.is_suspended
-        if scene.is_suspended and not scene.has_begun:
+        if scene.job and scene.is_suspended and scene.has_begun:
+            await self._why.ask_why_suspended(scene.job)
+        elif scene.is_suspended:
             for uid in [uid for uid, run in self._runs.items() if run.is_deleted]:
                 self._dismissed.add(uid)
                 del self._runs[uid]
 
-    async def _keep_hints(self, is_waiting: bool) -> None:
-        """Events only explain, so the job does without them if they cannot be watched."""
-        loop, is_open = asyncio.get_running_loop(), self._events is not None
-        if is_waiting and self._settles_at > loop.time():
-            self._look_again(self._settles_at - loop.time())
-        if is_waiting and not is_open:
-            self._events = await self._hints.enter_async_context(
-                observe(
-                    self._credentials, Query(EVENTS, self._namespace, "", names.by_subject), self._key, self._changed
-                )
-            )
-            self._changed()
-        elif is_open and not is_waiting:
-            self._events = self._queue = None
-            await self._hints.aclose()
-        if is_waiting and self._job and not self._queue:
-            self._queue = await self._observe_queue(self._job)
-            if self._queue:
-                self._changed()
-
-    async def _observe_queue(self, job: Object) -> View | None:
-        if self._kind.options.volcano_queue:
-            return await self._observe(self._hints, POD_GROUPS, "")
-        if queues.KUEUE_QUEUE in job["metadata"]["labels"] and self._scene().is_suspended:
-            with suppress(ZernelError):
-                if workloads := await queues.kueue_resource(self._client, "Workload", "workloads"):
-                    query = Query(workloads, self._namespace, queues.KUEUE_JOB_UID, Label(queues.KUEUE_JOB_UID))
-                    view = observe(self._credentials, query, job["metadata"]["uid"], self._changed)
-                    return await self._hints.enter_async_context(view)
-        return None
+    async def _explain(self, is_waiting: bool) -> None:
+        if not is_waiting:
+            await self._why.close()
+            return
+        await self._why.open(self._job)
+        if (left := self._settles_at - asyncio.get_running_loop().time()) > 0:
+            self._look_again(left)
 
     async def _observe(self, stack: AsyncExitStack, resource: Resource, selector: str) -> View:
         query = Query(resource, self._namespace, selector, names.by_name)
@@ -307,7 +285,7 @@ class Watch:
         try:
             await asyncio.gather(*tasks, return_exceptions=True)
         finally:
-            await self._hints.aclose()
+            await self._why.close()
 
 
 def _with_faults_of(last: Snapshot | None, snapshot: Snapshot) -> Snapshot:
@@ -318,7 +296,4 @@ def _with_faults_of(last: Snapshot | None, snapshot: Snapshot) -> Snapshot:
         replace(new, fault=old.fault) if old.fault and not new.fault else new
         for old, new in zip(last.nodes, snapshot.nodes, strict=True)
     )
-    fault = snapshot.fault or last.fault
-    if snapshot.fault and snapshot.fault.cause != "cancelled" and any(node.fault for node in last.nodes):
-        fault = last.fault
-    return replace(snapshot, nodes=nodes, fault=fault)
+    return replace(snapshot, nodes=nodes, fault=snapshot.fault or last.fault)
