@@ -118,7 +118,7 @@ def _visible(parent: ast.AST, line: int) -> Iterator[ast.stmt]:
 def _is_definition_of(node: ast.stmt, function: Any) -> bool:
     if not isinstance(node, ast.FunctionDef) or node.name != function.__code__.co_name:
         return False
-    return bool(min(each.lineno for each in (node, *node.decorator_list)) == function.__code__.co_firstlineno)
+    return bool((node.decorator_list[0] if node.decorator_list else node).lineno == function.__code__.co_firstlineno)
 
 
 def _bound_names(node: ast.stmt) -> list[str]:

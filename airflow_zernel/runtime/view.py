@@ -67,12 +67,12 @@ class View(BaseModel):
             self.read_to, self.speed_from, self.speed, self.nodes = (record.generation, 0), None, None, []
         if snapshot:
             self.waiting = _clipped(snapshot.waiting)
-            self.nodes = _node_rows(snapshot)
+            self.node_count, self.nodes = len(snapshot.nodes), _node_rows(snapshot)
             # A new watcher of pods reads some old statuses again.
             if snapshot.statuses and snapshot.longest("ran") >= self.read_to[1]:
                 self._see_progress(record, snapshot, now)
         self._see_record(record)
-        if record.verdict or snapshot or not record.started:
+        if record.verdict or snapshot or not (record.started and self.at):
             books = record if record.verdict else accounts.close(record, snapshot or Snapshot(()), now, None)
             self.at, self.seconds, self.gpu_hours = now, books.seconds.model_dump(), round(books.gpu_hours, 6)
 
@@ -97,9 +97,9 @@ class View(BaseModel):
 
     def _see_record(self, record: Record) -> None:
         spec, verdict = record.spec, record.verdict
-        self.job, self.try_number, self.target = record.slot, record.owner.try_number, _place(record.target)
+        self.job, self.try_number, self.target = record.slot, record.owner.try_number, _place(record)
         self.state, self.is_followed = record.state, spec.wait_for_completion
-        self.node_count, self.gpus = spec.nodes, spec.nodes * spec.gpus_per_node
+        self.node_count, self.gpus = self.node_count or spec.nodes, spec.nodes * spec.gpus_per_node
         self.restart_count = len(record.restarts)
         shown = {"at", "cause", "host", "step", "counted"}
         self.restarts = [restart.model_dump(include=shown) for restart in record.restarts[-MOST_RESTARTS:]]
@@ -169,9 +169,11 @@ def _node_row(node: Node) -> dict[str, Any]:
     }
 
 
-def _place(target: dict[str, Any]) -> str:
+def _place(record: Record) -> str:
+    target, manifest = record.target, record.spec.manifest
     if target["type"] == "kubernetes":
-        return f"{target.get('kind') or 'Kubernetes'} in {target.get('namespace')} ({target.get('conn_id')})"
+        what = manifest.title if manifest else target.get("kind")
+        return f"{what} in {target.get('namespace')} ({target.get('conn_id')})"
     return f"SSH hosts ({target.get('conn_id')})" if target["type"] == "ssh" else "the worker's machine"
 
 

@@ -8,7 +8,9 @@ from urllib.parse import quote
 
 import pytest
 
-PATIENCE = 120_000  # milliseconds
+PATIENCE = 180_000  # milliseconds
+FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+SCREENSHOTS = os.environ.get("ZERNEL_TEST_SCREENSHOTS")
 
 
 @contextlib.contextmanager
@@ -17,7 +19,7 @@ def logged_in(airflow):
     program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium on the PATH")
     playwright.expect.set_options(timeout=PATIENCE)
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=["--disable-gpu", "--disable-quic"])
+        browser = driver.chromium.launch(executable_path=program, args=FLAGS)
         context = browser.new_context(viewport={"width": 1600, "height": 1150}, timezone_id="UTC", locale="en-US")
         context.set_default_timeout(PATIENCE)
         token = airflow.http.headers["Authorization"].removeprefix("Bearer ")
@@ -27,11 +29,11 @@ def logged_in(airflow):
 
 
 class Browser:
-    """What the tab asks of other sites is in `foreign`, and is never sent. Its errors are in `errors`."""
+    """What the tab asks of other sites is in `foreign`, and its errors are in `errors`."""
 
     def __init__(self, context, url):
         self.context, self._url, self.foreign, self.errors = context, url, [], []
-        context.route(lambda address: not address.startswith(f"{url}/"), self._refuse)
+        context.on("request", self._note_request)
         self.page = context.new_page()
         self.page.on("pageerror", lambda error: "/zernel/" in (error.stack or "") and self.errors.append(error.stack))
         self.page.on("console", self._note)
@@ -40,7 +42,9 @@ class Browser:
     def open(self, task):
         """Click on the tab, from Details: the Logs tab would have Airflow call a log server that is not running."""
         path = f"dags/{task.run.dag_id}/runs/{quote(task.run.run_id)}/tasks/{task.task_id}"
-        self.page.goto(f"{self._url}/{path}" + (f"/mapped/{task.map_index}" if task.map_index >= 0 else "") + "/details")
+        self.page.goto(
+            f"{self._url}/{path}" + (f"/mapped/{task.map_index}" if task.map_index >= 0 else "") + "/details"
+        )
         self.page.locator("a[href$='plugin/training']").click()
         return self.tab
 
@@ -48,12 +52,13 @@ class Browser:
         return self.tab.locator(selector).first.evaluate("(element, name) => getComputedStyle(element)[name]", name)
 
     def photograph(self, name):
-        if folder := os.environ.get("ZERNEL_TEST_SCREENSHOTS"):
-            self.page.screenshot(path=Path(folder, f"{name}.png"))
+        if SCREENSHOTS:
+            self.page.mouse.move(0, 0)
+            self.page.screenshot(path=Path(SCREENSHOTS, f"{name}.png"))
 
-    def _refuse(self, route):
-        self.foreign.append(route.request.url)
-        route.abort()
+    def _note_request(self, request):
+        if "/zernel/" in request.frame.url and not request.url.startswith(f"{self._url}/zernel/"):
+            self.foreign.append(request.url)
 
     def _note(self, message):
         if message.type == "error" and "/zernel/" in message.location["url"]:

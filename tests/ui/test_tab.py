@@ -8,26 +8,34 @@ import pytest
 
 from tests.support.sites import SSH, on
 from tests.support.waiting import holds_for, wait_until
-from tests.ui.browser import logged_in
+from tests.ui.browser import SCREENSHOTS, logged_in
 
 MARKUP = "<img src=x onerror=alert(1)>"
 TRACKER = "http://127.0.0.1:9/#/experiments/1/runs/abc"
-# It takes its orders from files that the test makes in a shared folder.
+STEPS = 200 if SCREENSHOTS else 20  # between two acts: enough for a curve, or for a handsome one
+# Logistic regression on made-up data. It takes its orders from files that the test makes in a shared folder.
 SCRIPT = f"""
-import os, pathlib, signal, sys, time
+import json, math, os, pathlib, random, signal, sys, time
 from airflow_zernel import training
 
-orders, restart = pathlib.Path(sys.argv[1]), int(os.environ["ZERNEL_RESTART"])
+folder, rank = pathlib.Path(sys.argv[1]), int(os.environ["RANK"])
 print("View run bright-owl at: {TRACKER}")
-step = 0
-while not (orders / "finish").exists():
-    if not (orders / "rest").exists():
-        step += 1
-        training.report(step=step, loss=10 / (step + 9), accuracy=step / (step + 9), **{{{MARKUP!r}: {MARKUP!r}}})
-        training.checkpoint(f"s3://models/step-{{step // 10 * 10}}")
-    if os.environ["RANK"] == "1" and (orders / "fail").exists():
-        raise ValueError({MARKUP!r})
-    if os.environ["RANK"] == "1" and (orders / "evict").exists() and not restart:
+step, weights = json.load(open(training.resume_from())) if training.resume_from() else (0, [1.0, -1.0, 1.0, -1.0])
+while not (folder / "finish").exists():
+    step, loss, right = step + 1, 0, 0
+    for _ in range(64):
+        x = [random.gauss(0, 1) for _ in weights]
+        label, guess = sum(x) > 0, 1 / (1 + math.exp(-sum(w * v for w, v in zip(weights, x))))
+        weights = [w + 0.001 * (label - guess) * v for w, v in zip(weights, x)]
+        loss, right = loss - math.log(guess if label else 1 - guess), right + (label == (guess > 0.5))
+    note = {{{MARKUP!r}: {MARKUP!r}}} if (folder / "markup").exists() else {{}}
+    training.report(step=step, loss=loss / 64, accuracy=right / 64, **note)
+    if rank == 0 and step % 10 == 0:
+        (folder / f"step-{{step}}.json").write_text(json.dumps([step, weights]))
+        training.checkpoint(folder / f"step-{{step}}.json")
+    if rank == 1 and (folder / "fail").exists():
+        raise ValueError("row 4711 has the label '<b>cat</b>', which is not in the vocabulary")
+    if rank == 1 and (folder / "evict").exists() and os.environ["ZERNEL_RESTART"] == "0":
         agent = pathlib.Path(f"/proc/{{os.getppid()}}/stat").read_text().split()[3]
         os.kill(int(agent), signal.SIGTERM)
     time.sleep(0.1)
@@ -46,6 +54,14 @@ def stored_view(task):
     return max(views, key=lambda row: row.key)
 
 
+def train_on(task):
+    def step():
+        return stored_view(task).value["step"] or 0
+
+    goal = step() + STEPS
+    wait_until(lambda: step() >= goal, "more steps", timeout=180)
+
+
 @on(SSH)
 @pytest.mark.timeout(900)
 def test_a_queued_a_running_a_restarted_and_a_failed_job(airflow, site, browser):
@@ -53,19 +69,20 @@ def test_a_queued_a_running_a_restarted_and_a_failed_job(airflow, site, browser)
 
     login = site.hosts.connection()
     login["extra"]["dashboard_url"] = "http://127.0.0.1:9/d?job={job}&run={run_id}&to={to}"
-    target = {**site.target(gpus=[0]), "conn_id": airflow.add_connection(f"ui-{site.gate[-12:]}", **login)}
+    target = {**site.target(gpus=[0]), "conn_id": airflow.add_connection("gpu_pool", **login)}
     source = f"""
         from airflow.sdk import DAG
         from airflow_zernel import ZernelTrainOperator
 
-        with DAG(DAG_ID):
+        with DAG("nightly_ranker"):
             ZernelTrainOperator(
-                task_id="train", script="train.py", args=["{{{{ dag_run.conf.orders }}}}"], launcher="direct",
-                nodes=2, gpus_per_node=1, target={target!r},
+                task_id="train", script="train.py", args=["{{checkpoint_dir}}"], launcher="direct",
+                checkpoint_dir="{{{{ dag_run.conf.orders }}}}", nodes=2, gpus_per_node=1, target={target!r},
             )
     """
-    dag = airflow.write_dag(source, {"train.py": SCRIPT})
+    dag = airflow.write_dag(source, {"train.py": SCRIPT}, dag_id="nightly_ranker")
     orders = [site.hosts.new_shared_folder() for _ in range(2)]
+    (orders[0].here / "markup").touch()
     first = dag.trigger({"orders": str(orders[0].there)}, run_id="manual__2030-01-01T00:00:00+00:00").task("train")
     first.wait_for_log("[rank 1] View run")
     second = dag.trigger({"orders": str(orders[1].there)}).task("train")
@@ -75,11 +92,12 @@ def test_a_queued_a_running_a_restarted_and_a_failed_job(airflow, site, browser)
     state = tab.locator("header .badge")
     expect(state).to_have_text("running")
     expect(tab.locator("#nodes tbody tr")).to_have_text([re.compile(rf"{n}runninggpu\d\d+") for n in range(2)])
-    expect(tab.locator(".figures")).to_contain_text(re.compile(r"Step[\d,]+[\d.]+ s.*GPU hours0\.00.*s3://models/step"))
+    expect(tab.locator(".figures")).to_contain_text(re.compile(r"Step[\d,]+[\d.]+ s.*GPU hours(< )?0\.\d.*/step-\d"))
     expect(tab.locator("figcaption b")).to_have_text(["loss", "accuracy"])
     loss = tab.locator("figcaption span").first
     expect(loss).not_to_have_text(loss.inner_text())
     expect(tab.locator(".metrics")).to_contain_text(MARKUP * 2)
+    assert tab.locator("img").count() == 0
     expect(tab.get_by_role("link", name="MLflow")).to_have_attribute("href", TRACKER)
     links = airflow.api("GET", f"{first.run.path}/taskInstances/train/links")["extra_links"]
     run_id, job = "manual__2030-01-01T00%3A00%3A00%2B00%3A00", tab.locator("header code").inner_text()
@@ -98,25 +116,28 @@ def test_a_queued_a_running_a_restarted_and_a_failed_job(airflow, site, browser)
     holds_for(lambda: stored_view(second).timestamp == written, "a quiet job writes nothing", 5)
     browser.photograph("queued")
 
-    # Failed
+    # Restarted
     (orders[0].here / "finish").touch()
     expect(state).to_have_text("running")
     expect(tab.locator("figcaption b")).to_have_count(2)
+    train_on(second)
     (orders[1].here / "evict").touch()
     expect(tab.locator(".restarts li")).to_have_text(re.compile(r"1preemptedon gpu\d at step \d+"))
     expect(state).to_have_text("running")
     expect(tab.locator(".bar div[title^=running]")).to_have_count(2)
     expect(tab.locator(".bar .mark")).to_have_text("1")
+    expect(tab.locator(".figures")).to_contain_text("resumed from")
+    train_on(second)
     browser.photograph("restarted")
 
+    # Failed
     (orders[1].here / "fail").touch()
     second.wait("failed")
     expect(state).to_have_text("failed")
     diagnosis = tab.locator(".diagnosis")
     expect(diagnosis).to_contain_text(re.compile(r"user_errorrank 1 on gpu\d"))
-    expect(diagnosis).to_contain_text(f"ValueError: {MARKUP}")
+    expect(diagnosis).to_contain_text("ValueError: row 4711 has the label '<b>cat</b>'")
     assert diagnosis.bounding_box()["y"] < state.bounding_box()["y"]
-    assert tab.locator("img").count() == 0
     expect(tab.locator("#runs tbody .badge")).to_have_text(["failed", "succeeded"])
     browser.photograph("failed")
 

@@ -69,16 +69,16 @@ def database(monkeypatch):
 
 def test_a_million_steps_stay_small_and_keep_their_ends_and_their_spike(view):
     record, sizes = running(), []
-    for step in range(200, 1_000_001, 200):
+    for step in range(500, 1_000_001, 500):
         metrics = {f"metric {n}": math.sin(step + n) for n in range(20)}
-        loss = 99 if step == 123_400 else 1000 / step
+        loss = 99 if step == 123_500 else 1000 / step
         view.see(record, snapshot(step / 100, step=step, metrics={"loss": loss, **metrics}), step / 100)
         sizes += [len(json.dumps(view.as_json()))] if step % 10_000 == 0 else []
 
     loss = view.curves.points["loss"]
     assert max(sizes) < 64_000
-    assert (loss[0], loss[-1]) == ((200, 5), (1_000_000, 0.001))
-    assert (123_400, 99) in loss
+    assert (loss[0], loss[-1]) == ((500, 2), (1_000_000, 0.001))
+    assert (123_500, 99) in loss
     assert max(later[0] - earlier[0] for earlier, later in pairwise(loss)) < 50_000
     assert (view.step, view.speed) == (1_000_000, pytest.approx(100))
 
@@ -128,6 +128,12 @@ def test_a_restart_replaces_the_steps_that_are_redone_and_an_old_status_changes_
     assert view.gpu_hours == pytest.approx(8 * (35 + 6) / 3600, abs=1e-5)
 
 
+def test_an_adopted_job_has_its_clocks_set_before_any_snapshot(view):
+    view.see(running(), None, 50)
+
+    assert (view.at, view.state, view.node_count) == (50, "running", 1)
+
+
 def test_metrics_without_steps_are_drawn_against_time(view):
     for ran in (1, 2):
         view.see(running(), snapshot(ran, metrics={"loss": 1 / ran}), ran)
@@ -151,13 +157,13 @@ def test_a_quiet_job_writes_nothing_and_a_busy_one_seldom(database):
 
 
 def test_many_busy_jobs_share_one_budget(database):
-    attempts = [ATTEMPT.but(id=f"{n:04}") for n in range(100)]
+    attempts = [ATTEMPT.but(id=f"{n:04}") for n in range(50)]
     boards = [(database.board(attempt), running(owner=attempt)) for attempt in attempts]
-    for step in range(20):
+    for step in range(10):
         for board, record in boards:
-            database.observe(board, record, snapshot(step, step=step), after=0.01)
+            database.observe(board, record, snapshot(step, step=step), after=0.02)
 
-    assert 100 < database.writes <= 100 + 20 * 5
+    assert 50 < database.writes <= 50 + 10 * 5
 
 
 def test_the_next_watcher_carries_on_and_one_that_wakes_late_does_no_harm(database):

@@ -16,8 +16,9 @@ export function drawCurves(view) {
       charts.delete(name);
     }
   }
-  for (const [name, curve] of wanted) {
+  for (const [place, [name, curve]] of [...wanted].entries()) {
     if (!charts.has(name)) charts.set(name, new Chart(name, axis));
+    charts.get(name).card.style.order = place;
     charts.get(name).update(curve, axis === "step" ? view.restarts.map((restart) => restart.step) : []);
   }
 }

@@ -16,6 +16,11 @@ export function duration(seconds) {
   return `${Math.floor(whole / 86400)}d ${Math.floor((whole % 86400) / 3600)}h`;
 }
 
+export function hours(amount) {
+  if (amount > 0 && amount < 0.01) return "< 0.01";
+  return amount.toLocaleString("en-US", { maximumFractionDigits: amount < 100 ? 2 : 0 });
+}
+
 export function speed(stepsPerSecond) {
   return stepsPerSecond >= 1 ? `${number(stepsPerSecond, 3)} steps/s` : `${number(1 / stepsPerSecond, 3)} s/step`;
 }

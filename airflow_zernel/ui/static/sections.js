@@ -2,7 +2,7 @@
 
 import { lossFirst } from "./charts.js";
 import { badge, coloured, el, row, set, table } from "./dom.js";
-import { count, duration, number, speed, time, words } from "./format.js";
+import { count, duration, hours, number, speed, time, words } from "./format.js";
 
 const LINKS = { dashboard: "Dashboard", mlflow: "MLflow", wandb: "Weights & Biases", tensorboard: "TensorBoard" };
 const RUN_METRICS = 5;
@@ -11,11 +11,13 @@ const QUIET_SECONDS = 60;
 export function diagnosis({ diagnosis: found, state }) {
   if (!found) return null;
   const where = [found.rank !== null && `rank ${found.rank}`, found.host].filter(Boolean).join(" on ");
+  const [summary, ...details] = found.message.split("\n");
   const card = el(
     "section.card.diagnosis",
     el("h2", el("code", found.cause), where && el("span.muted", where)),
+    el("p", el("b", summary)),
     found.advice && el("p", found.advice),
-    el("div.message", el("pre", found.message)),
+    details.length > 0 && el("div.message", el("pre", details.join("\n"))),
   );
   return coloured(card, state === "stopping" ? state : "failed");
 }
@@ -58,7 +60,7 @@ export function figures(job) {
         duration(job.seconds.training ?? 0),
         spent.map((name) => `${duration(job.seconds[name])} ${name}`).join(", "),
       ),
-      figure("GPU hours", number(job.gpu_hours, 3)),
+      figure("GPU hours", hours(job.gpu_hours)),
       figure("Restarts", job.restart_count),
       figure("Last checkpoint", job.checkpoint ? el("code", job.checkpoint) : "–", resumed(job), ".wide"),
     ),
@@ -123,7 +125,7 @@ export function runs(recent, task) {
       badge(run.state),
       ...names.map((name) => drift(run.metrics[name], run.state === "succeeded" && before?.metrics[name])),
       duration(run.seconds.training ?? 0),
-      number(run.gpu_hours, 3),
+      hours(run.gpu_hours),
       run.restart_count,
     ]);
     line.classList.toggle("current", run.run_id === task.run_id);
