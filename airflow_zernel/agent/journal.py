@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from airflow_zernel.agent.protocol import Ending, Status
     from airflow_zernel.agent.redaction import Redactor
 
-VERDICT_BYTES = 4000
+VERDICT_BYTES, SMALL_FIELD = 4000, 100
 RESERVE_BYTES = 512 * 1024
 # A reader that joins late, or after its log was rotated, is never further than this from a status.
 STATUS_BYTES = 1024 * 1024
@@ -42,12 +42,17 @@ class Journal:
         """Return whether an agent has run in this folder before, as in a container that was restarted alone."""
         if not self._plan.verdict_file or not self._kept.exists():
             return False
-        lost: Ending = {"reason": "agent_failed", "node": self._node, "peer": None, "tail": [],
-                        "message": "The node's container was killed, and restarted alone."}  # fmt: skip
-        status = json.loads(self._kept.read_bytes() or "{}") or {"state": "failed", "node": self._node, "ending": lost}
-        self._count = status.get("lines", 0)
-        self.report(status)
+        if status := json.loads(self._kept.read_bytes() or "{}"):
+            self._count = status["lines"]
+            self.report(status)
+        else:
+            self.report_own_failure("The node's container was killed, and restarted alone.")
         return True
+
+    def report_own_failure(self, message: str, details: str = "") -> None:
+        tail = self.redactor.text(details).splitlines()
+        ending: Ending = {"reason": "agent_failed", "node": self._node, "peer": None, "message": message, "tail": tail}
+        self.report({"state": "failed", "node": self._node, "ending": ending})
 
     def open(self) -> None:
         """Open the whole log, and set disk space aside for the last status."""
@@ -132,23 +137,20 @@ def _encode(value: Any) -> bytes:
 
 
 def shorten(status: Status) -> bytes:
-    """Fit a status into a pod's termination message, giving up what matters least first."""
-    if len(_encode(status)) <= VERDICT_BYTES:
-        return _encode(status)
-    short: dict[str, Any] = {**status, "cut": True}
-    for key in ("stacks", "urls", "finished"):
-        short.pop(key, None)
-    for lines in (12, 4, 0):
-        if "exits" in status:
-            short["exits"] = [{**exit_, "tail": _last(exit_["tail"], lines)} for exit_ in status["exits"][:4]]
-        if "ending" in status:
-            ending = status["ending"]
-            short["ending"] = {**ending, "message": ending["message"][:300], "tail": _last(ending["tail"], lines)}
+    """Fit a status into a pod's termination message. The first failure's last lines are the last thing to go."""
+    short: dict[str, Any] = dict(status)
+    for lines in (12, 4, 1, 0):
         if len(_encode(short)) <= VERDICT_BYTES:
             break
-    bulky = sorted(set(short) - {"state", "ending"}, key=lambda key: len(_encode(short[key])))
-    while len(_encode(short)) > VERDICT_BYTES:
-        del short[bulky.pop()]
+        short["cut"] = True
+        if exits := status.get("exits"):
+            short["exits"] = [{**exits[0], "tail": _last(exits[0]["tail"], lines)}]
+        if ending := status.get("ending"):
+            tail = [] if exits and ending["reason"] == "rank_failed" else _last(ending["tail"], lines)
+            short["ending"] = {**ending, "message": ending["message"][:300], "tail": tail}
+        bulky = sorted(set(short) - {"state", "ending", "exits"}, key=lambda key: len(_encode(short[key])))
+        while len(_encode(short)) > VERDICT_BYTES and len(_encode(short[bulky[-1]])) > SMALL_FIELD:
+            del short[bulky.pop()]
     return _encode(short)
 
 

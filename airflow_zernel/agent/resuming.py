@@ -47,13 +47,21 @@ class Resumption:
             chosen, why = self._choose_from(shelf, shared), f"there is no whole checkpoint in {shelf.folder}"
         else:
             chosen, why = None, "the script has declared no checkpoint" if plan.checkpoint_dir else "no checkpoint_dir"
-        if chosen:
+        if chosen and self._is_told:
             self._say(f"Resuming from {chosen}.")
+        elif chosen:
+            self._say(f"ZERNEL_RESUME_FROM is {chosen}. With no resume_args, it is up to the script to load it.")
         elif plan.restart:
             self._say(f"WARNING: starting over from the beginning: {why}.")
         elif plan.checkpoint_dir:
             self._say(f"Starting from the beginning: {why}.")
         return chosen
+
+    @property
+    def _is_told(self) -> bool:
+        plan = self._plan
+        texts = [*plan.args, *(plan.command or ()), *plan.env.values(), *plan.files.values()]
+        return bool(plan.resume_args) or any("{checkpoint}" in text for text in texts)
 
     def _prepare(self, shelf: Shelf) -> bool:
         """Make the folder, and return whether it is the same one on every node."""
@@ -110,9 +118,8 @@ class Resumption:
 
     def _object(self, path: str, *, declared: bool) -> None:
         """A script that is not told where to resume from may look for itself, and each node would find another."""
-        plan, problem = self._plan, f"the nodes do not all have the same {path}"
-        texts = [*plan.args, *(plan.command or ()), *plan.env.values(), *plan.files.values()]
-        if not (declared or plan.resume_args or any("{checkpoint}" in text for text in texts)):
+        problem = f"the nodes do not all have the same {path}"
+        if not (declared or self._is_told):
             raise CannotStart(
                 f"checkpoint_dir: {problem}, so ranks could resume from different steps. Put it on a shared disk, or "
                 'copy the checkpoint to every node. If the script does not look there by itself, set resume="never".'

@@ -74,7 +74,8 @@ def _decide_stopping(record: Record, stop: Stop, snapshot: Snapshot, now: float)
     if objection := _objection(record, restart, snapshot):
         diagnosis = diagnosis.but(message=f"{diagnosis.message}\nThe job was not restarted: {objection}.")
         return Decision("finish", accounts.close(record, snapshot, now, diagnosis), push)
-    return Decision("restart", accounts.next_generation(record, snapshot, restart), push, diagnosis)
+    record = accounts.next_generation(record, snapshot, restart).but(last_failure=diagnosis)
+    return Decision("restart", record, push, diagnosis)
 
 
 def _needs_a_push(record: Record, stop: Stop, snapshot: Snapshot, now: float) -> bool:
@@ -100,7 +101,7 @@ def _is_confirmed(record: Record, stop: Stop, snapshot: Snapshot, now: float) ->
         return True
     if not left <= {"unreachable", "vanished"}:
         return False
-    since = stop.dropped_at or (stop.at if left == {"vanished"} else None)
+    since = stop.at if stop.dropped_at is None and left == {"vanished"} else stop.dropped_at
     # Word travels through node 0. If that is out of reach too, it may be cut from the others just before it would tell.
     silent = [node.index for node in snapshot.nodes if node.presence != "ended"]
     hops = 2 if 0 in silent and 1 < len(silent) < len(snapshot.nodes) else 1

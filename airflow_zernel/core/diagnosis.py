@@ -144,7 +144,7 @@ class _Case:
 
     def _evident_cause(self, failure: _Failure) -> Diagnosis | None:
         words, signature = failure.words, failure.words.signature
-        text = "\n".join(words.lines)
+        text = "\n".join(line for line in words.lines if not (words.is_traceback and line.startswith(" ")))
         if failure.status.get("oom_kills") and (failure.signal == signal.SIGKILL or WORKER_KILLED.search(text)):
             return failure.diagnosis("host_out_of_memory", remark="The kernel killed a process for want of memory.")
         if GPU_TROUBLE.search(text) and (xid := self._xid(failure.node)):

@@ -48,8 +48,12 @@ class _Traceback:
     is_ignored: bool = False
     lines: list[str] = field(default_factory=list)
     messages: list[list[str]] = field(default_factory=lambda: [[]])  # a list for each error that stands by itself
-    headline: str = ""
+    headlines: list[str] = field(default_factory=list)  # each exception's first line
     state: str = "frames"  # then "message", and "chained" if another is to follow
+
+    @property
+    def headline(self) -> str:
+        return self.headlines[-1] if self.headlines else ""
 
 
 def read(tail: Sequence[str], signatures: Sequence[Signature], *, crashed: bool = False) -> LastWords:
@@ -85,9 +89,11 @@ def _read_launcher(tracebacks: list[_Traceback], bare: list[str], signatures: Se
 
 def _read_traceback(traceback: _Traceback, signatures: Sequence[Signature]) -> LastWords:
     """An error that came while handling another can name a cause, but cannot make the first an echo."""
-    first, *later = traceback.messages
+    messages = [line for message in traceback.messages for line in message]
+    # What follows an exception's first line may be anyone's, such as an exit handler that has lost its own connection.
+    own = [line for line in traceback.messages[0] if line in traceback.headlines or line.startswith("nccl")]
     primary = [signature for signature in signatures if signature.cause not in ("echo", "network")]
-    found = _match([line for message in later for line in message], primary) or _match(first, signatures)
+    found = _match(messages, primary) or _match(own, signatures)
     signature, headline = found or (None, traceback.headline)
     return LastWords(traceback.lines, signature, headline, traceback.rank, is_traceback=True)
 
@@ -133,7 +139,8 @@ def _extend(traceback: _Traceback, line: str, at: int) -> bool:
     elif line.startswith((" ", "Original Traceback")) or not line:
         return traceback.state != "message" or at - traceback.at <= 2 * AFTERWORD
     elif traceback.state == "frames":
-        traceback.state, traceback.headline, traceback.at = "message", line, at
+        traceback.state, traceback.at = "message", at
+        traceback.headlines.append(line)
         traceback.messages[-1].append(line)
     elif len(traceback.messages[-1]) < MESSAGE_LINES:
         traceback.messages[-1].append(line)

@@ -1,0 +1,185 @@
+"""Where restarts, retries and clears continue from."""
+
+import re
+import textwrap
+
+import psutil
+import pytest
+
+from tests.support.sites import SSH, on
+
+PRELUDE = """
+    import os, signal, sys, time, zipfile
+    from airflow_zernel import training
+
+    folder, restart = os.environ["ZERNEL_CHECKPOINT_DIR"], int(os.environ["ZERNEL_RESTART"])
+    leads = os.environ["RANK"] == "0"
+    print("from", os.path.basename(training.resume_from() or "scratch"), sys.argv[1:] and "as told" or "untold")
+
+    def save(name, step=0):  # in the layout of torch.save
+        with zipfile.ZipFile(f"{folder}/{name}", "w") as archive:
+            archive.writestr("a/data.pkl", b"N.")
+            archive.writestr("a/step", str(step))
+
+    def break_down():
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    """
+
+
+@pytest.fixture
+def start(runner, site, tmp_path):
+    def start(source, **arguments):
+        defaults = {"checkpoint_dir": str(tmp_path / "ckpt"), "resume_args": ["--resume", "{checkpoint}"]}
+        source = textwrap.dedent(PRELUDE) + textwrap.dedent(source)
+        return runner.start(source, launcher="direct", **{**defaults, **site.arguments(), **arguments})
+
+    return start
+
+
+def beginnings(task):
+    return re.findall(r"^\[rank \d\] from (.*)", task.wait().log, re.MULTILINE)
+
+
+def test_a_restart_gives_every_rank_the_newest_whole_checkpoint(start, tmp_path):
+    source = """
+        if leads and not restart:
+            save("1.pt"), save("2.pt"), save("3.pt")
+            os.truncate(f"{folder}/3.pt", 100)
+            training.report(accuracy=0.5)
+            break_down()
+        assert os.environ["INIT"] == open("run.yaml").read() == (training.resume_from() or "")
+        """
+    task = start(source, nodes=2, env={"INIT": "{checkpoint}"}, files={"run.yaml": "{checkpoint}"})
+    assert beginnings(task)[-2:] == ["2.pt as told"] * 2
+    assert "3.pt, which is only half written" in task.log
+    assert "not on a shared disk" not in task.log
+    assert re.search(r"Restarting all ranks .*hardware \(rank 0 on localhost\)", task.log)
+    value = task.value
+    assert (value["restarts"], value["checkpoint"], value["metrics"]) == (1, f"{tmp_path}/ckpt/2.pt", {"accuracy": 0.5})
+
+
+def test_a_file_that_was_being_overwritten_is_put_back(start, tmp_path):
+    source = """
+        if restart:
+            assert int(zipfile.ZipFile(f"{folder}/last.pt").read("a/step")) > 0
+            sys.exit()
+        for step in range(1, 1000):
+            save("last.pt", step)
+            time.sleep(0.3)
+            if any(name[0] != "." for _, _, names in os.walk(f"{folder}/.zernel/spares") for name in names):
+                os.truncate(f"{folder}/last.pt", 20)
+                break_down()
+        """
+    task = start(source)
+    assert beginnings(task) == ["scratch untold", "last.pt as told"]
+    assert task.value["restarts"] == 1
+    assert "only half overwritten" in task.log
+    assert not (tmp_path / "ckpt/.zernel/spares").exists()
+
+
+def test_starting_over_is_said_out_loud_and_so_is_an_empty_folder(start):
+    task = start("restart or break_down()")
+    assert beginnings(task) == ["scratch untold"] * 2
+    assert "WARNING: starting over from the beginning: there is no whole checkpoint" in task.log
+    assert "left checkpoint_dir" in task.log
+    assert task.value["checkpoint"] is None
+    assert task.value["seconds"]["lost"] > 0
+
+
+@pytest.mark.parametrize("kind", ["path", "url"])
+def test_unfinished_training_is_continued_and_finished_training_is_not(start, kind):
+    source = """
+        path = f"{folder}/model.npz"
+        if "://" not in path:
+            open(path, "w").write("weights")
+        training.checkpoint(path)
+        assert "FAIL" not in os.environ
+        """
+    first = start(
+        source, env={"FAIL": "1"}, retries=1, **({"checkpoint_dir": "s3://bucket/a"} if kind == "url" else {})
+    )
+    assert beginnings(first) == ["scratch untold"]
+    retry = first.retry()
+    assert beginnings(retry) == ["model.npz as told"]
+    cleared = retry.clear(env={})
+    assert beginnings(cleared) == ["model.npz as told"]
+    assert cleared.value["checkpoint"].endswith("/model.npz")
+    assert "left checkpoint_dir" not in cleared.log
+    again = cleared.clear()
+    assert beginnings(again) == ["scratch untold"]
+    always = again.clear(resume="always", env={"FAIL": "1"})
+    assert beginnings(always) == ["model.npz as told"]
+    assert beginnings(always.clear(resume="never")) == ["scratch untold"]
+
+
+def test_a_job_that_saves_on_sigterm_and_exits_0_is_resumed_and_not_a_success(start, runner, site):
+    source = """
+        training.stopping()
+        print("training")
+        while not (restart or training.stopping()):
+            time.sleep(0.05)
+        if leads and not restart:
+            time.sleep(float(os.environ["SAVING"]))
+            save("evicted.pt")
+        """
+    task = start(source, nodes=2, max_restarts=0, env={"SAVING": "2"})
+    task.wait_for_log("] training", count=2)
+    agents(site)[-1].terminate()
+    assert beginnings(task)[-2:] == ["evicted.pt as told"] * 2
+    assert task.value["restarts"] == 1
+    assert "after preempted" in task.log
+
+
+def agents(site):
+    running = psutil.process_iter(["cmdline"])
+    return [
+        each for each in running if "run" in (words := each.info["cmdline"] or []) and str(site.state_dir) in words[-1]
+    ]
+
+
+def test_a_save_on_sigterm_may_take_longer_than_torchrun_would_allow(runner, site, train_python, tmp_path):
+    source = """
+        import os, signal, sys, time
+
+        def save(*_):
+            time.sleep(35)
+            open(sys.argv[1], "w").close()
+            sys.exit()
+
+        if os.environ["RANK"] == "0":
+            signal.signal(signal.SIGTERM, save)
+            open("armed", "w").close()
+            time.sleep(3600)
+        while not os.path.exists("armed"):
+            time.sleep(0.1)
+        raise ValueError
+        """
+    arguments = {"args": [tmp_path / "saved"], "procs_per_node": 2, "stop_grace": 120}
+    assert runner.run(source, **arguments, **site.arguments(python=train_python)).diagnosis["rank"] == 1
+    assert (tmp_path / "saved").exists()
+
+
+def test_a_checkpoint_dir_that_cannot_be_made_is_a_bad_spec(start, tmp_path):
+    diagnosis = start("", setup=f"touch {tmp_path}/file", checkpoint_dir=str(tmp_path / "file/ckpt")).diagnosis
+    assert diagnosis["cause"] == "bad_spec"
+    assert diagnosis["message"].startswith("checkpoint_dir: cannot write to")
+
+
+@on(SSH)
+@pytest.mark.parametrize(
+    ("saves", "told", "resumed"),
+    [
+        ("save('1.pt'); leads and save('2.pt')", True, ["1.pt as told"] * 2),
+        ("save('last.pt', step=os.environ['RANK'])", True, ["scratch untold"] * 2),
+        ("leads and save('last.pt')", False, []),
+    ],
+    ids=["the same step", "different steps", "a script that looks for itself"],
+)
+def test_with_no_shared_disk_ranks_never_resume_from_different_steps(start, site, saves, told, resumed):
+    arguments = {"nodes": 2, "checkpoint_dir": f"{site.state_dir}-ckpt", **({} if told else {"resume_args": []})}
+    first = start(f"'SAVE' in os.environ and exec({saves!r})", env={"SAVE": "1"}, **arguments).wait()
+    assert first.log.index("not on a shared disk") < first.log.index("[rank 0] from")
+    task = first.clear(resume="always", env={})
+    assert beginnings(task) == resumed
+    if not told:
+        assert "ranks could resume from different steps" in task.diagnosis["message"]
