@@ -38,7 +38,7 @@ class Checkpoint(NamedTuple):
     def is_whole(self) -> bool:
         try:
             return self.check(self.path)
-        except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        except Exception:  # the readers of archives and pickles have many ways to complain of a damaged one
             return False
 
 

@@ -88,7 +88,8 @@ class Shelf:
             draft.unlink(missing_ok=True)
 
     def restore(self, file: Path) -> None:
-        """In place, since the script may look for the file by itself."""
+        """In place, since the script may look for the file by itself. What was there is kept, in case we misjudge."""
+        shutil.move(str(file), str(self._spares / f".half-written-{file.name}"))
         shutil.copyfile(self._spare(file), file)
 
     def _spare(self, file: Path) -> Path:

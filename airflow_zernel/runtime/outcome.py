@@ -8,6 +8,7 @@ from typing import Any
 
 from airflow_zernel import exceptions
 from airflow_zernel.compat import AirflowFailException
+from airflow_zernel.core.advice import ADVICE
 from airflow_zernel.core.errors import BadSpec, Superseded, Unreachable
 from airflow_zernel.core.record import Diagnosis, Record
 
@@ -59,12 +60,18 @@ def storable(value: Any) -> Any:
 
 def explain(error: Exception) -> Diagnosis:
     """For trouble on Airflow's side of the job."""
-    causes = {BadSpec: "bad_spec", Unreachable: "network", Superseded: "cancelled"}
-    cause = next((cause for kind, cause in causes.items() if isinstance(error, kind)), "unknown")
-    return Diagnosis.model_validate({"cause": cause, "message": str(error)})
+    if isinstance(error, BadSpec):
+        return Diagnosis(cause="bad_spec", message=str(error))
+    if isinstance(error, Superseded):
+        return Diagnosis(cause="cancelled", message=str(error), advice="See the log of the task's latest try.")
+    advice = "`airflow-zernel doctor` checks the connection and the target from end to end."
+    return Diagnosis(
+        cause="network" if isinstance(error, Unreachable) else "unknown", message=str(error), advice=advice
+    )
 
 
 def failure(diagnosis: Diagnosis, no_retry_on: Collection[str]) -> exceptions.TrainingFailed:
+    diagnosis = diagnosis.but(advice=diagnosis.advice or ADVICE[diagnosis.cause])
     kind: Any = exceptions.TrainingFailed
     if diagnosis.cause in SCRIPT_CAUSES:
         kind = exceptions.ScriptFailed

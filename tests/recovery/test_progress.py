@@ -1,6 +1,7 @@
 """Metrics from output, a loss that is no number, and stalls."""
 
 import math
+import re
 
 import pytest
 
@@ -30,8 +31,7 @@ def test_the_trainer_s_output_needs_no_pattern(quote):
         "{'eval_loss': <0.5>, 'eval_accuracy': <0.75>, 'epoch': <0.12>}",
         "{'batch': 3, 'loss': 99}",
     ]
-    progress, _, _ = watch([line.replace("<0", f"{quote}0").replace("<1", f"{quote}1").replace("<4", f"{quote}4")
-                            .replace(">", quote) for line in lines])  # fmt: skip
+    progress, _, _ = watch([re.sub(r"<([\d.e-]+)>", rf"{quote}\1{quote}", line) for line in lines])
     metrics = {"loss": 0.69, "grad_norm": 1.5, "learning_rate": 4.9e-5, "eval_loss": 0.5, "eval_accuracy": 0.75}
     assert progress.status() == {"step": 12, "metrics": {**metrics, "epoch": 0.12}}
     assert progress.pulse[0] == 3  # evaluating is progress too
@@ -105,11 +105,10 @@ def test_stop_on_nan_fails_a_job_that_diverges(runner, site, steps):
 
 HANG = """
     import os, signal, threading, time
-    from airflow_zernel import training
 
     def all_reduce():
         while True:
-            print("still waiting")  # output is no progress for a script that has steps
+            print("waiting")
             time.sleep(3600)
 
     def load_batch():
@@ -145,9 +144,9 @@ def test_any_rank_s_output_is_progress_until_there_are_steps_and_then_only_steps
             print("step 1" if os.path.exists(sys.argv[1]) else f"\\rdownloading {count}", end="\\r")
             time.sleep(0.1)
         """
-    arguments = {"args": [site.gate], "stall_timeout": 4, "metric_patterns": {"step": r"step (\d+)"}}
-    task = runner.start(source, setup="sleep 5", **arguments, **TWO, **site.arguments()).wait_for_log("downloading")
-    holds_for(lambda: "Stopping" not in task.log, "the job runs", 6)
+    arguments = {"args": [site.gate], "stall_timeout": 6, "metric_patterns": {"step": r"step (\d+)"}}
+    task = runner.start(source, setup="sleep 7", **arguments, **TWO, **site.arguments()).wait_for_log("downloading")
+    holds_for(lambda: "Stopping" not in task.log, "the job runs", 7)
     site.open_gate()
     assert task.diagnosis["cause"] == "stalled"
     assert "No rank has taken a step" in task.diagnosis["message"]
