@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.facts import Lines
+from airflow_zernel.core.pace import Pace
 from airflow_zernel.core.record import Mark, Record
 
 # All triggers of a triggerer log through one pipe, which blocks their event loop at about twice these rates.
@@ -17,19 +18,10 @@ ENTRIES_PER_SECOND = 1000
 ENTRY_CHARACTERS = 4096
 # Past this much unlogged output, the noisiest node's oldest lines are left out, so the newest always get through.
 BACKLOG_CHARACTERS = 2_000_000
+# A busy triggerer is slower than that. Logging then gets no more than this share of the event loop's time.
+LOOP_SHARE = 0.25
 
-
-class _Pace:
-    """Hands out turns at the process's log, first come, first served."""
-
-    free_at = 0.0
-
-    @classmethod
-    async def wait_turn(cls, characters: int) -> None:
-        now = time.monotonic()
-        turn = max(cls.free_at, now)
-        cls.free_at = turn + 1 / ENTRIES_PER_SECOND + characters / CHARACTERS_PER_SECOND
-        await asyncio.sleep(turn - now)
+_pace = Pace()
 
 
 @dataclass
@@ -83,7 +75,9 @@ class Relay:
             await self._busy.wait()
             while waiting := [stream for stream in self._streams.values() if stream.backlog]:
                 for stream in waiting:
-                    await _Pace.wait_turn(self._log_entry(stream))
+                    began = time.monotonic()
+                    cost = 1 / ENTRIES_PER_SECOND + self._log_entry(stream) / CHARACTERS_PER_SECOND
+                    await _pace.wait_turn(max(cost, (time.monotonic() - began) / LOOP_SHARE))
             self._busy.clear()
             self._idle.set()
 

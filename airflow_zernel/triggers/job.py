@@ -15,15 +15,21 @@ from airflow_zernel.core.errors import BadSpec, Refused, Superseded, ZernelError
 from airflow_zernel.core.identity import Attempt
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.monitor import Monitor
+from airflow_zernel.core.pace import Pace
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.runtime import identity, targets
 from airflow_zernel.runtime.board import Board
 from airflow_zernel.runtime.logs import say_to
+from airflow_zernel.triggers.logfile import LogFile
 
 STATE_PATIENCE = 60.0
 RECHECK_SECONDS = 2.0
+# Between one trigger's questions about its task, and between those of any two, which hold up all logs.
+STATE_INTERVAL, STATE_SPACING = 10.0, 0.5
 # How long a stop waits for a target that cannot be reached, before it is left to the deadline and to `gc`.
 STOP_PATIENCE = 3600.0
+
+_pace = Pace()
 
 
 class ZernelJobTrigger(BaseTrigger):
@@ -34,6 +40,7 @@ class ZernelJobTrigger(BaseTrigger):
         self.slot, self.target, self.owner, self.version = slot, target, owner, version
         self._opening: asyncio.Task[Job] | None = None
         self._backend: Backend | None = None
+        self._log_file: LogFile | None = None
         self._fired = False
         self._killed = False
 
@@ -42,11 +49,14 @@ class ZernelJobTrigger(BaseTrigger):
         return f"{type(self).__module__}.{type(self).__qualname__}", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
-        event = {}
+        event, is_last = {}, True
+        self._log_file = LogFile(self)
         try:
             # Shielded, since a task that is stopped this early still needs its job to be found.
             self._opening = asyncio.create_task(self._open())
-            await _monitor(await asyncio.shield(self._opening)).follow()
+            job = await asyncio.shield(self._opening)
+            await self._follow(job)
+            is_last = job.record.verdict is not None
         except Superseded:
             pass
         except (BadSpec, Refused) as error:
@@ -58,6 +68,8 @@ class ZernelJobTrigger(BaseTrigger):
         except Exception as error:
             self.log.exception("The trigger failed.")
             event["error"] = f"The triggerer on {socket.gethostname()} failed while following {self.slot}: {error!r}"
+        if not is_last:
+            await self._log_file.set_aside()
         self._fired = True
         yield TriggerEvent(event)
 
@@ -77,6 +89,37 @@ class ZernelJobTrigger(BaseTrigger):
         self._backend = await targets.abackend_for(self.target)
         return await Job.open(self._backend, self.slot, Attempt(**self.owner), say_to(self.log))
 
+    async def _follow(self, job: Job) -> None:
+        """Until a worker is needed, or for ever if the task turns out to be over.
+
+        Airflow cancels a cleared task's trigger only when it schedules the task again, which in a paused DAG may be
+        never, so we ask now and then. A trigger that fired in that state would only be started anew.
+        """
+        if not (job.record.verdict and await self._is_over(job.record)):
+            racers = [asyncio.create_task(_monitor(job).follow()), asyncio.create_task(self._until_over(job))]
+            try:
+                await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                for racer in racers:
+                    racer.cancel()
+                await asyncio.wait(racers)
+            if not racers[0].cancelled():
+                return racers[0].result()
+        await _stop(job, "over")
+        return await asyncio.Future()
+
+    async def _until_over(self, job: Job) -> None:
+        while True:
+            await asyncio.sleep(STATE_INTERVAL)
+            await _pace.wait_turn(STATE_SPACING)
+            if await self._is_over(job.record):
+                return
+
+    async def _is_over(self, record: Record) -> bool:
+        with contextlib.suppress(Refused):
+            return await self._task_state(record) in identity.OVER
+        return False
+
     async def _leave(self) -> None:
         try:
             if self._opening and not self._fired and (self._killed or not hasattr(BaseTrigger, "on_kill")):
@@ -90,6 +133,8 @@ class ZernelJobTrigger(BaseTrigger):
                 self._opening.cancel()
             if self._backend:
                 await self._backend.close()
+            if self._log_file:
+                await self._log_file.settle()
 
     async def _stop_if_unwanted(self, opening: asyncio.Task[Job]) -> None:
         job = await opening
@@ -105,10 +150,7 @@ class ZernelJobTrigger(BaseTrigger):
             await asyncio.sleep(RECHECK_SECONDS)
         # A task is also on its way to a worker after a trigger has fired, but the record then shows why.
         if state in identity.OVER or (live and state in ("scheduled", "queued")):
-            job.say(f"Stopping job {job.record.name}, since its task is now {state or 'cleared or deleted'}.")
-            reason = Diagnosis(cause="cancelled", message="The task was stopped in Airflow.")
-            await _monitor(job).halt(reason)
-            await job.clean_up()
+            await _stop(job, state or "cleared or deleted")
 
     async def _task_state(self, record: Record) -> str | None:
         """With no answer, the job lives."""
@@ -121,3 +163,10 @@ class ZernelJobTrigger(BaseTrigger):
 
 def _monitor(job: Job) -> Monitor:
     return Monitor(job, targets.storage, Board(job.record.task, job.record.owner, job.say))
+
+
+async def _stop(job: Job, state: str) -> None:
+    if not job.record.verdict:
+        job.say(f"Stopping job {job.record.name}, since its task is now {state}.")
+    await _monitor(job).halt(Diagnosis(cause="cancelled", message="The task was stopped in Airflow."))
+    await job.clean_up()

@@ -65,3 +65,19 @@ def test_what_is_no_event_is_logged_as_text(raw):
     lines, status = parse_event(raw, "s0", 0, None)
     assert status is None
     assert relayed([lines])[0] == [f"[node 0] {raw.decode(errors='replace')}"]
+
+
+def test_other_work_goes_on_between_the_entries_of_a_backlog():
+    async def run():
+        turns, seen = [], []
+        relay = Relay(draft(), lambda entry: seen.append((len(turns), len(entry))))
+        relay.add(batch(0, 5000))
+        running, flushed = asyncio.create_task(relay.run()), asyncio.create_task(relay.flush())
+        while not flushed.done():
+            turns.append(await asyncio.sleep(0))
+        running.cancel()
+        return seen
+
+    turns, lengths = zip(*asyncio.run(run()), strict=True)
+    assert len(set(turns)) == len(turns) > 10
+    assert max(lengths) < 2 * relay_module.ENTRY_CHARACTERS

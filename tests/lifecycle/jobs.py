@@ -87,7 +87,7 @@ class GatedJob:
 
     @property
     def slot(self):
-        return wait_until(lambda: re.search(r"Submitting job (\S+)-1:", self.task.log()), "a submission")[1]
+        return wait_until(lambda: re.search(r"Submitting job (\S+)-\d+:", self.task.log()), "a submission")[1]
 
     def finish(self, try_number=0):
         """Let it end, and return the try that started the job whose result the task has."""

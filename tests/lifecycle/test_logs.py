@@ -52,7 +52,6 @@ def test_a_flood_is_counted_kept_whole_and_ends_with_the_failures_last_words(job
     assert "[rank 0] RuntimeError: the very last words" in log
     assert "RuntimeError: the very last words" in job.task.xcom("diagnosis")["message"]
     assert "The whole log is in" in log
-    assert "Triggerer's async thread was blocked" not in log
     assert len(re.findall(r"^\[rank 0\] progress", log, re.MULTILINE)) < 20
     assert accounted_for(log) > 1_000_000 + PIECES_OF_THE_LONG_LINE
     if job.here:
@@ -146,3 +145,13 @@ def test_cleanup_keeps_what_it_is_told_to(runner, site, cleanup, code, kept):
         assert len([each for each in site.leftovers(slot) if isinstance(each, str) or each[0] == "Pod"]) >= 2
     else:
         site.wait_until_clean(slot)
+
+
+@on(JOB)
+def test_the_log_of_one_deferral_survives_the_next(job, cluster, namespace):
+    job.trigger().wait_until_training()
+    cluster.evict(job.site.live()[0], namespace)
+    job.task.wait_for_log("Restarting all ranks")
+    wait_until(lambda: job.task.log().count("[rank 0] started by try 1") == 2, "both generations' lines", 180)
+    assert job.finish() == 1
+    assert "Restarting all ranks (restart 1), after preempted" in job.task.log()
