@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.operators.base import JobOperator
 
 if TYPE_CHECKING:
@@ -18,6 +16,7 @@ if TYPE_CHECKING:
     from airflow_zernel.core.backend import Backend, Say
     from airflow_zernel.core.spec import Spec
     from airflow_zernel.operators.train import Duration, Later
+    from airflow_zernel.runtime.manifest import RenderedManifest
 
 SPEC_FIELDS = (
     "wait_for_completion", "queue_timeout", "start_timeout", "run_timeout", "no_retry_on", "log_dir", "cleanup",
@@ -33,8 +32,7 @@ class ZernelManifestOperator(JobOperator):
     template_fields: Sequence[str] = ("manifest", "conn_id", "namespace", "custom_kind", *SPEC_FIELDS)
     template_fields_renderers = {"manifest": "yaml", "custom_kind": "json"}  # noqa: RUF012
     ui_color = "#dbe9f6"
-    # What rendering made of `manifest`, or why it could not. The field itself is stored, and so loses its Secrets.
-    _objects: list[dict[str, Any]] | BadSpec | None = None
+    _rendered: RenderedManifest | None = None
 
     def __init__(
         self,
@@ -69,19 +67,16 @@ class ZernelManifestOperator(JobOperator):
             setattr(self, name, given[name])
 
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
-        """Airflow stores what this returns, and logs the whole template if it raises."""
+        """Airflow stores what this returns, so `manifest` becomes a copy that is only for showing."""
         render = super().render_template
-        if content is not self.manifest or self._objects is not None:
+        if content is not self.manifest or self._rendered:
             return render(content, context, *args, **kwargs)
-        from airflow_zernel.backends.kubernetes import documents
-        from airflow_zernel.backends.kubernetes.manifests.reading import without_secrets
+        from airflow_zernel.runtime.manifest import RenderedManifest
 
-        try:
-            self._objects = self._load(lambda template: render(template, context, *args, **kwargs))
-        except BadSpec as error:
-            self._objects = error
-            return f"# {error}"
-        return documents.dump(map(without_secrets, self._objects))
+        self._rendered = RenderedManifest(
+            content, self._dag_folder, lambda part: render(part, context, *args, **kwargs)
+        )
+        return self._rendered.shown
 
     def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
         from airflow_zernel.core.spec import Spec
@@ -101,39 +96,7 @@ class ZernelManifestOperator(JobOperator):
         return backend
 
     def _read(self) -> Reading:
-        from airflow_zernel.backends.kubernetes.manifests.reading import read
-        from airflow_zernel.core.spec import CustomKind
+        from airflow_zernel.runtime.manifest import RenderedManifest
 
-        objects = self._load(lambda template: template) if self._objects is None else self._objects
-        if isinstance(objects, BadSpec):
-            raise objects
-        try:
-            custom = None if self.custom_kind is None else CustomKind.from_arguments(self.custom_kind)
-        except BadSpec as error:
-            raise BadSpec(f"custom_kind: {error}") from None
-        return read(objects, self.namespace, custom, self.keep_name)
-
-    def _load(self, render: Callable[[Any], Any]) -> list[dict[str, Any]]:
-        from airflow_zernel.backends.kubernetes import documents
-        from airflow_zernel.backends.kubernetes.manifests.reading import objects_in
-
-        where, given = "manifest", self.manifest
-        given = _rendered(os.fspath(given) if isinstance(given, os.PathLike) else given, render, where)
-        if isinstance(given, str) and given.strip() and not documents.is_text(given):
-            path = self._dag_folder / Path(given.strip()).expanduser()
-            where = f"manifest: {path}"
-            given = _rendered(documents.read_text(path, where), render, where)
-        return objects_in(given, where)
-
-
-def _rendered(template: Any, render: Callable[[Any], Any], where: str) -> Any:
-    from jinja2 import TemplateError
-
-    try:
-        return render(template)
-    except TemplateError as error:
-        line = f"line {number}: " if (number := getattr(error, "lineno", None)) else ""
-        raise BadSpec(
-            f"{where} cannot be rendered: {line}{error.message}. "
-            "Put braces that are not meant for Jinja between {% raw %} and {% endraw %}."
-        ) from None
+        rendered = self._rendered or RenderedManifest(self.manifest, self._dag_folder)
+        return rendered.read(self.namespace, self.custom_kind, self.keep_name)

@@ -7,6 +7,8 @@ from datetime import timedelta
 
 import pytest
 
+from airflow_zernel import ZernelKubernetesHook
+from airflow_zernel.core.errors import Refused
 from airflow_zernel.exceptions import ScriptFailed
 from tests.manifests.place import FOREVER, GATED, document
 from tests.support.waiting import holds_for, wait_until
@@ -117,6 +119,12 @@ def test_the_job_carries_the_deadline_and_the_labels_of_its_task(place):
     job = place.the("Job")
     assert 3000 < job["spec"]["activeDeadlineSeconds"] <= 3630
     assert place.the("Pod")["metadata"]["labels"]["airflow-zernel/job"] == task.value["job"]
+
+
+def test_the_hook_leaves_a_manifests_priority_alone(place):
+    task = place.run(place.job("true", {"suspend": True}), wait_for_completion=False)
+    with pytest.raises(Refused, match="Edit the Job mine-"):
+        ZernelKubernetesHook(place.cluster.conn_id).set_priority(task.value["job"], "urgent", place.name)
 
 
 def test_a_suspension_is_waited_out(place):

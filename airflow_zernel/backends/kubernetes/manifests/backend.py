@@ -14,6 +14,7 @@ from airflow_zernel.backends.kubernetes.manifests.watch import Watch
 from airflow_zernel.backends.kubernetes.resources import Object
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.bundle import Bundle
+from airflow_zernel.core.errors import Refused
 from airflow_zernel.core.facts import Lines, Snapshot
 from airflow_zernel.core.record import Record
 
@@ -60,6 +61,11 @@ class ManifestBackend(KubernetesBackend):
     async def remove(self, record: Record, *, keep_code: bool = False) -> None:
         job = self._job(record)
         await (Objects(self.client, job).remove() if job else super().remove(record, keep_code=keep_code))
+
+    async def set_priority(self, slot: str, priority_class: str) -> None:
+        if (record := await self.read(slot)) and (job := self._job(record)):
+            raise Refused(f"Job {slot} is a manifest's, which sets its own priority. Edit the {job.title} itself.")
+        await super().set_priority(slot, priority_class)
 
     def pod_selector(self, record: Record) -> str:
         job = self._job(record)

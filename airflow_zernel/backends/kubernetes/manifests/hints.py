@@ -20,6 +20,7 @@ class Hints:
         self._credentials, self._client, self._job, self._changed = credentials, client, job, changed
         self._stack = AsyncExitStack()
         self._views: dict[str, View] = {}
+        self._since = ""  # when the job was created
 
     @property
     def events(self) -> list[Object]:

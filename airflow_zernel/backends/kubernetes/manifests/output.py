@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
-from airflow_zernel.agent.output import LONGEST_LINE, TAIL_LINES, TAIL_WIDTH
+from airflow_zernel.agent.output import LONGEST_LINE, TAIL_WIDTH
 from airflow_zernel.backends.kubernetes.client import Client
 from airflow_zernel.backends.kubernetes.logs import LogFollower, LogLine
 from airflow_zernel.backends.kubernetes.resources import PODS, Object, dig
@@ -15,7 +15,8 @@ from airflow_zernel.core.errors import ZernelError
 from airflow_zernel.core.facts import Lines
 from airflow_zernel.core.record import Mark
 
-TAIL_BYTES = 2**20
+# A launcher's own report comes after the traceback that matters.
+TAIL_LINES, TAIL_BYTES = 200, 4 * 2**20
 
 Put = Callable[[Lines], Awaitable[None]]
 
@@ -106,7 +107,7 @@ class Output:
             lines += (text[at : at + LONGEST_LINE] for at in range(0, len(text) or 1, LONGEST_LINE))
         start = self._start
         await self._put(Lines(start.stream, start.node, number, start.tag, lines, position))
-        self._tail.extend(lines[max(self._count - number, 0) :])
+        self._tail.extend(line[:TAIL_WIDTH] for line in lines[max(self._count - number, 0) :][-TAIL_LINES:])
         self._stamp, self._first, self._count = stamp, first, max(self._count, number + len(lines))
         return number + len(lines)
 

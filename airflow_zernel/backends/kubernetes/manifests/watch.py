@@ -183,7 +183,6 @@ class Watch:
     def _start(self, key: tuple[int, str], output: Output, after: asyncio.Task[None] | None = None) -> None:
         async def read() -> None:
             if after:
-                after.cancel()
                 await asyncio.wait([after])
             await output.run()
 
@@ -205,6 +204,7 @@ class Watch:
         self._wake.set()
         for key, (output, task) in list(self._outputs.items()):
             if output.finish():
+                task.cancel()
                 self._start(key, output, after=task)
 
     async def _ending(self) -> list[Snapshot | Lines]:
