@@ -49,10 +49,11 @@ def test_the_api_server_accepts_each_upstream_example(cluster, request, name):
     spec, companions = read_example(name, run_timeout=3600)
     job = job_of(spec, deadline=time.time() + 7200)
     for companion in companions:
-        cluster.validate(companion)
-        if companion["kind"] == "ClusterTrainingRuntime":  # Trainer's webhook looks for it.
+        if companion["kind"] != "ClusterTrainingRuntime":
+            cluster.validate(companion)
+        else:  # It has to exist, since Trainer's webhook looks for it.
             path = kube_api.path(companion["kind"], None, companion["metadata"]["name"], companion["apiVersion"])
-            cluster.create(companion)
+            cluster.create(install(cluster, companion))
             request.addfinalizer(lambda path=path: cluster.request("DELETE", path))
     body = install(cluster, job.body(time.time()))
     stored = cluster.create(body, "default", dryRun="All")
