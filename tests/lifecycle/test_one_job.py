@@ -69,6 +69,7 @@ def test_a_clear_replaces_a_running_job_and_a_finished_one(job):
     wait_until(lambda: "trigger completed" in job.task.log(1), "the first try's trigger to end")
     assert job.finish() == 2
 
+    job.run.wait("success")  # a clear just before that would be overlooked by the scheduler
     job.task.clear()
     job.wait_until_training(try_number=3)
     assert job.finish(try_number=3) == 3
