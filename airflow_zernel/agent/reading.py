@@ -10,7 +10,7 @@ COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 TRAINER_LOG = re.compile(r"\{'(?:loss|eval_\w+|train_runtime)': .*\}")
 TRAINER_ITEM = re.compile(r"'([^']+)': '?([^,'}]+)")
 # The Trainer's bars have no description, unlike those for downloads, shards and datasets.
-BARE_BAR = re.compile(r"\s*\d+%\|[^|]*\| *(\d+)/(\d+) \[")
+BARE_BAR = re.compile(r"\s*\d+%\|[^|]*\| *(\d{1,18})/(\d{1,18}) \[")
 URL = r"(https?://[^\s'\"<>]{1,1990})"
 DASHBOARDS = {
     "mlflow": re.compile(rf"View run .*at: (?=\S*/experiments/){URL}"),
@@ -20,7 +20,7 @@ DASHBOARDS = {
 
 
 def number(text: str) -> float | None:
-    for kind in (int, float):
+    for kind in (int, float) if len(text) <= 18 else (float,):
         with contextlib.suppress(ValueError):
             return kind(text.rstrip(",;"))
     return None

@@ -131,11 +131,9 @@ class Supervisor:
         workspace.meet(meeting, self._link.own_address)
         order = functools.partial(workspace.order, workspace.program())
         workspace.env["ZERNEL_SOCKET"] = self._ranks.listen(order, self._plan.held_fds)
-        if self._plan.stall_timeout:
+        if limit := self._plan.stall_timeout:
             look = functools.partial(stacks.collect, workspace.ask_for_stacks(), self._node)
-            self._stall = StallWatch(
-                self._plan.stall_timeout, self._node, self._link, self._progress, self._alarm, look
-            )
+            self._stall = StallWatch(limit, self._node, self._link, self._progress, self._alarm, look)
         launcher, output = self._start(workspace.launch_command(meeting), "launcher")
         self._state, self._launched = "running", time.monotonic()
         self._keeper.start()
