@@ -73,3 +73,12 @@ def test_a_host_that_was_cut_off_is_only_unreachable_and_is_cleaned_before_it_is
 
     assert driver.place(record.but(generation=2)) == ["gpu1"]
     assert not hosts.processes("gpu1", "job.py cut-off")
+
+
+def test_a_dead_host_does_not_hold_up_a_job_for_its_whole_timeout(pool, hosts):
+    hosts.cut_from_airflow("gpu1")
+    driver = pool({"extra": {**hosts.connection()["extra"], "conn_timeout": 3600}})
+    record = new_record(nodes=2)
+    driver.check(record)
+    assert driver.said == ["WARNING: not using gpu1: it does not answer"]
+    assert [node.host for node in driver.run(record).nodes] == ["gpu2", "gpu3"]

@@ -211,7 +211,9 @@ def test_the_hook_needs_neither_the_ssh_provider_nor_paramiko_and_masks_its_secr
         ZernelSSHHook({conn_id!r}).backend({{}})
         print(redact("it is open-sesame"), sys.modules.keys() & {{"paramiko", "airflow.providers.ssh.hooks.ssh"}})
     """
-    assert run_command(sys.executable, "-c", script).stdout.splitlines()[-1] == "it is *** set()"
+    printed = run_command(sys.executable, "-c", script)
+    assert printed.stdout.splitlines()[-1] == "it is *** set()"
+    assert "asyncssh" not in printed.stdout + printed.stderr
 
 
 def test_testing_a_connection(connection, hosts):

@@ -20,8 +20,8 @@ class Folder:
 
     home: str
 
-    async def open(self):
-        shell = await _Subprocess().open()
+    async def open(self, on_answer):
+        shell = await _Subprocess().open(on_answer)
         shell.write(f"export HOME={self.home}\n".encode())
         return shell
 
@@ -173,3 +173,14 @@ def test_hosts_are_taken_in_order_and_the_latest_offender_last(worker):
     driver = worker()
     assert driver.place(new_record(nodes=2)) == ["a", "b"]
     assert driver.place(new_record(nodes=2).but(avoid=["b", "a"])) == ["c", "b"]
+
+
+def test_a_host_s_side_runs_on_python_3_8(drive, tmp_path):
+    python = os.environ.get("ZERNEL_TEST_OLD_PYTHON") or pytest.skip("needs a Python 3.8 in ZERNEL_TEST_OLD_PYTHON")
+    pool = Pool(["a", "b"], lambda name: Folder(str(tmp_path / name)), "~/state", [python])
+    driver = drive(HostsBackend(SSHTarget(hosts=pool.names, interface="lo", python=python, gpus=[98, 99]), pool))
+    record = new_record("import sys; print(sys.version_info[:2])", nodes=2, gpus_per_node=1)
+    driver.check(record)
+    assert driver.run(record, new_bundle(tmp_path, b"")).lines == ["(3, 8)"] * 2
+    driver.remove(record)
+    assert not list(tmp_path.glob("*/state/jobs/*"))

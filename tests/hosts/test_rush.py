@@ -15,6 +15,7 @@ pytestmark = [
 
 
 def test_200_tasks_that_log_in_at_once_all_succeed(runner, hosts, state_dir):
-    target = targets.ssh(hosts.conn_id, state_dir=state_dir)
-    tasks = [runner.start(command=["true"], target=target) for _ in range(200)]
+    # A state folder each gives them a connection each, as separate workers have.
+    pools = [targets.ssh(hosts.conn_id, state_dir=f"{state_dir}/{number}") for number in range(200)]
+    tasks = [runner.start(command=["true"], target=target) for target in pools]
     assert [task.wait(1500).value["state"] for task in tasks] == ["succeeded"] * 200

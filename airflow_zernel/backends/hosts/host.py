@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import random
-from collections.abc import Hashable
+import time
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from airflow_zernel.agent.serve.wire import Reply
@@ -21,8 +22,8 @@ LONGEST_PAUSE_WHEN_REFUSED = 120
 class Route(Hashable, Protocol):
     """A way to a host. Equal routes share a session."""
 
-    async def open(self) -> Shell:
-        """Raises `Refused` or `Unreachable`."""
+    async def open(self, on_answer: Callable[[], None]) -> Shell:
+        """Call `on_answer` at the first sign that the host is there. Raises `Refused` or `Unreachable`."""
 
 
 class Host:
@@ -32,8 +33,18 @@ class Host:
         self._route, self._state_dir = route, state_dir
         self._session: Session | None = None
         self._trouble: Refused | Unreachable | None = None
+        self._dialled: float | None = time.monotonic()  # None once the host has given a sign, or an error
         self._news = asyncio.Event()
         self._keeper = spawn(self._keep())
+
+    @property
+    def is_connected(self) -> bool:
+        return self._session is not None and not self._session.end.done()
+
+    @property
+    def unanswered_for(self) -> float | None:
+        """Seconds, while the first attempt to reach it has had no answer at all."""
+        return None if self._dialled is None else time.monotonic() - self._dialled
 
     async def request(self, op: str, args: dict[str, Any], data: bytes = b"") -> Reply:
         """Every request is safe to repeat. A host that is known to be down fails at once."""
@@ -48,16 +59,19 @@ class Host:
         self._announce(Unreachable(CLOSED))
 
     async def _live_session(self) -> Session:
-        while not self._session or self._session.end.done():
+        while not (self._session and self.is_connected):
             if self._trouble:
                 raise type(self._trouble)(str(self._trouble))
             await self._news.wait()
         return self._session
 
     def _announce(self, trouble: Refused | Unreachable | None) -> None:
-        self._trouble = trouble
+        self._trouble, self._dialled = trouble, None
         self._news.set()
         self._news.clear()
+
+    def _note_answer(self) -> None:
+        self._dialled = None
 
     async def _keep(self) -> None:
         pause = 0.25
@@ -75,7 +89,7 @@ class Host:
             await asyncio.sleep(pause * random.uniform(0.5, 1))
 
     async def _hold_session(self) -> None:
-        async with contextlib.aclosing(Session(await self._route.open())) as session:
+        async with contextlib.aclosing(Session(await self._route.open(self._note_answer))) as session:
             try:
                 await asyncio.wait_for(session.open([*self.pythons], self._state_dir), REQUEST_SECONDS)
             except asyncio.TimeoutError:

@@ -7,7 +7,7 @@ import contextlib
 import os
 import sys
 from asyncio.subprocess import PIPE
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,8 @@ def local_backend(target: Mapping[str, Any]) -> Backend:
 
 @dataclass(frozen=True)
 class _Subprocess:
-    async def open(self) -> Shell:
+    async def open(self, on_answer: Callable[[], None]) -> Shell:
+        on_answer()
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE)}
         # In a session of its own, so that a signal to the worker leaves it there to stop the job.
         process = await asyncio.create_subprocess_exec(

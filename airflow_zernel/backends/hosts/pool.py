@@ -14,6 +14,8 @@ from airflow_zernel.core.errors import Refused, Unreachable
 
 T = TypeVar("T")
 
+STRAGGLER_SECONDS = 2
+
 _HOSTS: Shared[Host] = Shared()
 
 
@@ -43,7 +45,9 @@ class Pool:
 
     async def request(self, name: str, op: str, args: Mapping[str, Any], data: bytes = b"") -> Reply:
         try:
-            return await self._host(name).request(op, dict(args), data)
+            host = self._host(name)
+            await self._await_first_answer(host)
+            return await host.request(op, dict(args), data)
         except Refused as error:
             raise Refused(f"{name}: {error}") from None
         except Unreachable as error:
@@ -67,6 +71,14 @@ class Pool:
     async def close(self) -> None:
         names, self._hosts = list(self._hosts), {}
         await asyncio.gather(*(_HOSTS.release((self._route(name), self._state_dir)) for name in names))
+
+    async def _await_first_answer(self, host: Host) -> None:
+        """Every worker is a new process, and would wait out a dead host's whole timeout once more."""
+        while (waited := host.unanswered_for) is not None:
+            connected = (name for name, other in self._hosts.items() if other.is_connected)
+            if waited > STRAGGLER_SECONDS and self.is_majority(connected):
+                raise Unreachable("it does not answer")
+            await asyncio.sleep(0.05)
 
     def _host(self, name: str) -> Host:
         if name not in self._hosts:

@@ -10,6 +10,7 @@ import os
 import random
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -51,14 +52,14 @@ class SSHRoute:
     login: Login
     jump: SSHRoute | None = None
 
-    async def open(self) -> Shell:
+    async def open(self, on_answer: Callable[[], None]) -> Shell:
         async with contextlib.AsyncExitStack() as stack:
             tunnel = None
             if jump := self.jump:
                 shared = _JUMPS.acquire(jump, lambda: _Jump(jump))
                 stack.push_async_callback(_JUMPS.release, jump)
                 tunnel = await shared.connection()
-            connection = await self.connect(tunnel)
+            connection = await self.connect(tunnel, on_answer)
             stack.callback(connection.abort)
             try:
                 # Any login shell can run one bare word. The rest goes to its standard input.
@@ -67,10 +68,12 @@ class SSHRoute:
                 raise Unreachable(f"no session could be opened: {error}") from None
             return Shell(process.stdin.write, _Stream(process.stdout), _Stream(process.stderr), stack.pop_all().aclose)
 
-    async def connect(self, tunnel: asyncssh.SSHClientConnection | None) -> asyncssh.SSHClientConnection:
+    async def connect(
+        self, tunnel: asyncssh.SSHClientConnection | None, on_answer: Callable[[], None]
+    ) -> asyncssh.SSHClientConnection:
         deadline, pause = time.monotonic() + THROTTLED_SECONDS, 0.2
         while True:
-            attempt = _Attempt(self, tunnel)
+            attempt = _Attempt(self, tunnel, on_answer)
             try:
                 return await attempt.run()
             except (asyncssh.ConnectionLost, ConnectionResetError, BrokenPipeError):
@@ -91,7 +94,7 @@ class _Jump:
     async def connection(self) -> asyncssh.SSHClientConnection:
         attempt = self._attempt
         if attempt is None or (attempt.done() and (attempt.exception() or attempt.result().is_closed())):
-            attempt = self._attempt = asyncio.create_task(self._route.connect(None))
+            attempt = self._attempt = asyncio.create_task(self._route.connect(None, lambda: None))
         try:
             return await asyncio.shield(attempt)
         except (Refused, Unreachable) as error:
@@ -118,9 +121,11 @@ class _Stream:
 class _Attempt(asyncssh.SSHClient):
     """One try at logging in, which remembers enough to say what went wrong."""
 
-    def __init__(self, route: SSHRoute, tunnel: asyncssh.SSHClientConnection | None) -> None:
+    def __init__(
+        self, route: SSHRoute, tunnel: asyncssh.SSHClientConnection | None, on_answer: Callable[[], None]
+    ) -> None:
         self._address, self._login, self._tunnel = route.address, route.login, tunnel
-        self._answered = asyncio.Event()
+        self._answered, self._on_answer = asyncio.Event(), on_answer
         self._user, self._host, self._port = "", route.address.host, 22
         self._has_entry = False
         self._offered: asyncssh.SSHKey | None = None
@@ -138,6 +143,7 @@ class _Attempt(asyncssh.SSHClient):
 
     def connection_made(self, conn: asyncssh.SSHClientConnection) -> None:
         self._answered.set()
+        self._on_answer()
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
         """Asked only about a key that is not trusted."""

@@ -8,6 +8,7 @@ parser = argparse.ArgumentParser()
 parser.add_argument("--local_rank", type=int, required=True)
 parser.parse_args()
 
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # on CPUs it would compile this for minutes
 deepspeed.init_distributed()
 torch.manual_seed(torch.distributed.get_rank())
 model = torch.nn.Linear(4, 1)
