@@ -89,13 +89,13 @@ class Session:
 
     async def request(self, op: str, args: dict[str, Any], data: bytes) -> Reply:
         loop, number = asyncio.get_running_loop(), next(self._ids)
-        reply = self._pending[number] = loop.create_future()
+        self._pending[number] = loop.create_future()
         # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
         silence = Unreachable(f"no answer in {REQUEST_SECONDS} s. Is the disk that holds state_dir hanging?")
         timer = loop.call_later(REQUEST_SECONDS, self._give_up, silence)
         try:
             self._send(encode({"id": number, "op": op, "args": args}, data))
-            return await reply
+            return await self._pending[number]
         finally:
             timer.cancel()
             del self._pending[number]
