@@ -63,7 +63,7 @@ def python(source):
 
 def jobset(place, script):
     job = {"completions": 2, "parallelism": 2, "backoffLimit": 0, "template": place.template(script)}
-    replicated = [{"name": "a-long-name-for-workers", "template": {"spec": job}}]
+    replicated = [{"name": "long-named-workers", "template": {"spec": job}}]
     return document("jobset.x-k8s.io/v1alpha2", "JobSet", "a-long-name-for-a-set", spec={"replicatedJobs": replicated})
 
 
@@ -146,7 +146,7 @@ def test_an_eviction_fails_a_kubeflow_job_as_preempted(place):
 
 @needs("jobset")
 def test_a_jobset_that_names_its_own_pods_finds_them(place):
-    job = jobset(place, "until getent hosts set-a-long-name-for-workers-0-0.set; do sleep 1; done; sleep 5")
+    job = jobset(place, "until getent hosts set-long-named-workers-0-0.set; do sleep 1; done; sleep 5")
     job["metadata"]["name"] = "set"
     assert place.run(job).value["state"] == "succeeded"
 

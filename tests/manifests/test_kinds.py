@@ -7,13 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import yaml
 
 from airflow_zernel import ZernelKubernetesHook, ZernelManifestOperator
 from airflow_zernel.backends.kubernetes.manifests.foreign import watch_object
 from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, find
 from airflow_zernel.core.errors import BadSpec
 from tests.kubernetes.crds import install_copy
-from tests.manifests.place import FOREVER, document
+from tests.kubernetes.namespaces import Namespace
+from tests.manifests.place import FOREVER, GATED, document
 from tests.manifests.test_reading import job_of
 from tests.support import kube_api, workspace
 from tests.support.cluster import UPSTREAM, upstream_file
@@ -174,6 +176,17 @@ def test_a_pytorchjob_leaves_no_worker_running_even_if_it_is_kept(place, pytorch
     wait_until(lambda: not place.live_pods(), "the worker to stop")
     assert any(name.endswith("master-0") for name in place.names("Pod"))
     assert place.names("PyTorchJob")
+
+
+def test_the_least_role_stops_a_worker_by_deleting_its_job(place, pytorchjob, request):
+    account = Namespace(place.cluster, place.name, place.runner, "PyTorchJob")
+    request.addfinalizer(account.close)
+    account.grant(*yaml.safe_load_all((workspace.CHECKOUT / "docker/role.yaml").read_text()))
+    job = place.kubeflow("PyTorchJob", "pytorch", "pytorch", Master=GATED, Worker=FOREVER)
+    task = place.start(job, conn_id=account.conn_id, cleanup="never").wait_for_log("] waiting", 2)
+    place.open_gate()
+    assert task.value["state"] == "succeeded"
+    place.wait_until_gone("PyTorchJob", "Pod")
 
 
 @pytest.mark.parametrize(("phase", "script"), [("Done", "echo swept"), ("Broken", "echo swept; exit 7")])
