@@ -51,7 +51,7 @@ def test_a_job_ends_with_the_weights_of_an_undisturbed_run(stack, arena, pytestc
             break
         soak.train_for(chance.randint(25, 35) if number else 50)
         soak.suffer(fault, node=chance.randrange(2))
-        if number % FAULTS_PER_BASELINE == FAULTS_PER_BASELINE // 2:
+        if number % FAULTS_PER_BASELINE == 0:
             soak.measure_baselines()
     returned = soak.finish()
     undisturbed = Folder()
