@@ -15,9 +15,11 @@ from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.relay import Relay
+from airflow_zernel.core.tasks import see_through
 
 # A watcher that dies repeats what it logged since it last saved its cursor.
 CURSOR_INTERVAL = 10.0
+PARTING_PATIENCE = 8.0  # a triggerer that is shutting down has ten seconds
 TICK, QUIET_TICK = 1.0, 3.0
 
 Observer = Callable[[Record, Snapshot], Awaitable[None]]
@@ -84,7 +86,7 @@ class _Watch:
         except asyncio.CancelledError:
             for helper in helpers:
                 helper.cancel()
-            await self._save_cursor_on_the_way_out()
+            await see_through(self._save_cursor_on_the_way_out())
             raise
         finally:
             for helper in helpers:
@@ -158,7 +160,7 @@ class _Watch:
             return self._with_cursor(record) if self._is_current() else record
 
         with contextlib.suppress(ZernelError, asyncio.TimeoutError):
-            await asyncio.wait_for(self._job.update(change), 2)
+            await asyncio.wait_for(self._job.update(change), PARTING_PATIENCE)
 
     def _say_waiting(self, waiting: str | None) -> None:
         if waiting and waiting != self._waiting:

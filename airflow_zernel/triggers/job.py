@@ -17,6 +17,7 @@ from airflow_zernel.core.job import Job
 from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.pace import Pace
 from airflow_zernel.core.record import Diagnosis, Record
+from airflow_zernel.core.tasks import see_through
 from airflow_zernel.runtime import identity, targets
 from airflow_zernel.runtime.board import Board
 from airflow_zernel.runtime.logs import say_to
@@ -79,11 +80,7 @@ class ZernelJobTrigger(BaseTrigger):
 
     async def cleanup(self) -> None:
         """Runs on every exit, and unlike `on_kill` has no time limit."""
-        leaving = asyncio.create_task(self._leave())
-        while not leaving.done():
-            # Airflow cancels us again each second. At a shutdown it cancels the inner task too.
-            with contextlib.suppress(asyncio.CancelledError):
-                await asyncio.wait([leaving])
+        await see_through(self._leave())
 
     async def _open(self) -> Job:
         self._backend = await targets.abackend_for(self.target)
@@ -102,7 +99,7 @@ class ZernelJobTrigger(BaseTrigger):
             finally:
                 for racer in racers:
                     racer.cancel()
-                await asyncio.wait(racers)
+                await see_through(asyncio.wait(racers))
             if not racers[0].cancelled():
                 return racers[0].result()
         await _stop(job, "over")

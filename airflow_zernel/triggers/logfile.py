@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
+import glob
 import os
 import time
 from pathlib import Path
@@ -25,36 +26,47 @@ TAIL_BYTES = 16 * 1024
 class LogFile:
     def __init__(self, trigger: Any) -> None:
         self._log, self._trigger_id = trigger.log, trigger.trigger_id
-        self._path = _path_of(trigger)
+        self._try_log = _try_log(trigger.task_instance)
 
-    async def settle(self) -> None:
-        """Wait until all that was logged is in the file."""
-        if not self._path:
-            return
-        marker = f"Trigger {self._trigger_id} has no more to say."
+    async def settle(self) -> Path | None:
+        """Wait until all that was logged is in the file, and return the file."""
+        if not (self._try_log and await asyncio.to_thread(_files_beside, self._try_log)):
+            return None
+        marker = f"End of trigger {self._trigger_id}'s output ({os.getpid()})."
         self._log.info(marker)
         limit = time.monotonic() + PATIENCE
         with contextlib.suppress(OSError):
-            while marker.encode() not in await asyncio.to_thread(_tail, self._path) and time.monotonic() < limit:
+            while time.monotonic() < limit:
+                if found := await asyncio.to_thread(_file_that_says, marker, self._try_log):
+                    return found
                 await asyncio.sleep(0.1)
+        return None
 
     async def set_aside(self) -> None:
         """Under a name that Airflow still reads. Remote logging needs the old one, and appends to what it has."""
-        await self.settle()
-        path, self._path = self._path, None
-        if path and not conf.getboolean("logging", "remote_logging"):
+        file = await self.settle()
+        self._try_log = None
+        if file and not conf.getboolean("logging", "remote_logging"):
             with contextlib.suppress(OSError):
-                await asyncio.to_thread(path.rename, path.with_suffix(f".{self._trigger_id}.log"))
+                await asyncio.to_thread(file.rename, file.with_suffix(f".{self._trigger_id}.log"))
 
 
-def _path_of(trigger: Any) -> Path | None:
-    """None under `dag.test()`, and for a template that needs more of the task than a trigger knows."""
-    ti, triggerer = trigger.task_instance, getattr(trigger, "triggerer_job_id", None)
-    if ti and triggerer:
+def _try_log(ti: Any) -> Path | None:
+    """The worker's log. None under `dag.test()`, and for a template that needs more than a trigger knows."""
+    if ti:
         with contextlib.suppress(jinja2.TemplateError):
             name = _template().render(ti=ti, try_number=ti.try_number)
-            return Path(conf.get("logging", "base_log_folder"), f"{name}.trigger.{triggerer}.log").expanduser()
+            return Path(conf.get("logging", "base_log_folder"), name).expanduser()
     return None
+
+
+def _files_beside(try_log: Path) -> list[Path]:
+    """One for each triggerer that has served the try. A trigger is not told which is its own."""
+    return list(try_log.parent.glob(f"{glob.escape(try_log.name)}.trigger.*.log"))
+
+
+def _file_that_says(marker: str, try_log: Path) -> Path | None:
+    return next((file for file in _files_beside(try_log) if marker.encode() in _tail(file)), None)
 
 
 @functools.cache
