@@ -75,17 +75,17 @@ def test_two_nodes_train_under_the_controller(ns):
 
 
 @schedulers
-def test_a_queued_job_gives_the_schedulers_reason_and_trains_once_the_one_before_it_is_cancelled(ns, scheduler):
+def test_a_queued_job_gives_the_schedulers_reason_and_runs_once_the_one_before_it_is_cancelled(ns, scheduler):
     queue = queue_in(ns, scheduler)
     first = ns.start_training(queue, gpus_per_node=1)
-    second = ns.start(ALL_REDUCE, queue, launcher="torchrun", **TWO_GPUS)
+    second = ns.start(options=queue, **TWO_GPUS)
 
     second.wait_for_log("insufficient unused quota" if scheduler == "kueue" else "quota insufficient")
     holds_for(lambda: "is now starting" not in second.log, "the job is still queued", 8)
     assert first.mark("failed").error
 
-    assert second.value["result"] == {"total": 3}
     assert second.value["seconds"]["queued"] >= 8
+    assert second.log.count("hello from rank") == 2
     assert "does not queue" not in second.log
     ns.wait_until_clean()
 

@@ -73,6 +73,14 @@ def test_a_cluster_that_ignores_the_queue_label_gets_a_warning(check):
     assert "WARNING: kueue_queue: this cluster does not queue a TrainJob" in warnings
 
 
+def test_under_kueue_the_grace_period_is_left_to_the_runtime():
+    backend, record = draft({"kind": "TrainJob", "runtime": "stock", "kueue_queue": "gpus"})
+    plan = backend.plan(record)
+
+    assert "terminationGracePeriodSeconds: " not in plan
+    assert "WARNING: stop_grace: a TrainJob of Trainer 2.3 under Kueue cannot set" in plan
+
+
 @kinds("TrainJob")
 def test_what_an_older_schema_cannot_express_is_refused_by_name(check, ns):
     with pytest.raises(BadSpec, match=r"image_pull_secrets: a TrainJob of Trainer 2\.0 cannot set imagePullSecrets"):

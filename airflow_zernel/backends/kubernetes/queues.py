@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from contextlib import suppress
 from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
 
-from airflow_zernel.backends.kubernetes.client import Client, NotFound
+from airflow_zernel.backends.kubernetes.client import Client, Forbidden, NotFound
 from airflow_zernel.backends.kubernetes.options import Options
 from airflow_zernel.backends.kubernetes.resources import POD_GROUPS, PYTORCH_JOBS, Object, Resource, condition, dig
 from airflow_zernel.core.errors import BadSpec, Refused
@@ -38,6 +39,15 @@ async def kueue_resource(client: Client, kind: str, plural: str, *, namespaced: 
     except NotFound:
         return None
     return Resource(group["preferredVersion"]["groupVersion"], kind, plural, namespaced)
+
+
+async def has_default_queue(client: Client, namespace: str) -> bool:
+    """Kueue puts every job that names no queue in the one called `default`."""
+    with suppress(Forbidden):
+        if local := await kueue_resource(client, "LocalQueue", "localqueues"):
+            found = await client.list(local, namespace, only_metadata=True)
+            return any(each["metadata"]["name"] == "default" for each in found)
+    return False
 
 
 def kueue_reason(workloads: Iterable[Object]) -> str | None:

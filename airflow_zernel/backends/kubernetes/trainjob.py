@@ -43,6 +43,8 @@ V2_0 = Schema("2.0", "podSpecOverrides", frozenset(_FIRST.split()))
 V2_1 = V2_0.plus("2.1", "podTemplateOverrides", "metadata", "affinity", "imagePullSecrets")
 V2_2 = V2_1.plus("2.2", "runtimePatches", "securityContext", "activeDeadlineSeconds", container=("securityContext",))
 V2_3 = V2_2.plus("2.3", "terminationGracePeriodSeconds", "terminationGracePeriodSeconds")
+# Kueue 0.19 drops what 2.3 added as it admits a job. JobSet refuses that change, and the job never starts.
+V2_3_QUEUED = V2_2.plus("2.3 under Kueue", V2_3.mark)
 
 
 class TrainJob(Kind):
@@ -53,7 +55,8 @@ class TrainJob(Kind):
     meddles = True
 
     # Until `inspect` knows better: the newest schema, and a runtime like the stock one.
-    _schema = V2_3
+    _served = V2_3
+    _has_default_queue = False
     _runtime: Object | None = None
 
     @staticmethod
@@ -70,6 +73,11 @@ class TrainJob(Kind):
     def leader(self) -> str:
         return f"{self.name}-{NODE}-0-0.{self._of_jobset('network', 'subdomain') or self.name}"
 
+    @property
+    def _schema(self) -> Schema:
+        is_queued = self.options.kueue_queue or queues.KUEUE_QUEUE in self.options.labels or self._has_default_queue
+        return V2_3_QUEUED if self._served is V2_3 and is_queued else self._served
+
     def node_of(self, pod: Object) -> int | None:
         return super().node_of(pod) if pod["metadata"]["labels"].get(REPLICATED_JOB) == NODE else None
 
@@ -79,11 +87,12 @@ class TrainJob(Kind):
     async def inspect(self, client: Client) -> None:
         try:
             async with client.open("GET", f"/openapi/v3{self.resource.root}") as response:
-                self._schema = await asyncio.to_thread(detect_schema, await response.read())
+                self._served = await asyncio.to_thread(detect_schema, await response.read())
         except NotFound:
             raise Unreachable("The Kubernetes API server has not published the schema of TrainJob yet.") from None
         self._runtime = await self._find_runtime(client)
         self._check_runtime()
+        self._has_default_queue = await queues.has_default_queue(client, self.options.namespace)
         await super().inspect(client)
 
     def job(self, chunks: Sequence[str], say: Say) -> Object:
