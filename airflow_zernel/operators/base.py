@@ -28,7 +28,7 @@ class JobOperator(BaseOperator):
 
     @property
     def _dag_folder(self) -> Path:
-        return Path(self.dag.fileloc).parent if self.has_dag() else Path.cwd()
+        return Path(dag.fileloc).parent if (dag := self.get_dag()) else Path.cwd()
 
     def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
         """Return the spec, and the files to ship by their names in the bundle."""
@@ -70,7 +70,7 @@ class JobOperator(BaseOperator):
         if "{{" not in content and "{%" not in content:
             return content
         rendered = super().render_template(content, context, *args, **kwargs)
-        keeps_newline = self.has_dag() and (self.dag.jinja_environment_kwargs or {}).get("keep_trailing_newline")
+        keeps_newline = (dag := self.get_dag()) and (dag.jinja_environment_kwargs or {}).get("keep_trailing_newline")
         return f"{rendered}\n" if content.endswith("\n") and not keeps_newline else rendered
 
     def _on_shift(self, context: Context, work: Callable[[Shift], dict[str, Any]]) -> dict[str, Any]:

@@ -37,7 +37,7 @@ class ZernelJobTrigger(BaseTrigger):
     """Fires when the job needs a worker. The event says no more than that: the record has the rest."""
 
     def __init__(self, slot: str, target: dict[str, Any], owner: dict[str, Any], version: int = 1) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.slot, self.target, self.owner, self.version = slot, target, owner, version
         self._opening: asyncio.Task[Job] | None = None
         self._backend: Backend | None = None

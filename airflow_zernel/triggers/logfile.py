@@ -30,14 +30,15 @@ class LogFile:
 
     async def settle(self) -> Path | None:
         """Wait until all that was logged is in the file, and return the file."""
-        if not (self._try_log and await asyncio.to_thread(_files_beside, self._try_log)):
+        files = await asyncio.to_thread(_files_beside, self._try_log) if self._try_log else []
+        if not files:
             return None
         marker = f"End of trigger {self._trigger_id}'s output ({os.getpid()})."
         self._log.info(marker)
         limit = time.monotonic() + PATIENCE
         with contextlib.suppress(OSError):
             while time.monotonic() < limit:
-                if found := await asyncio.to_thread(_file_that_says, marker, self._try_log):
+                if found := await asyncio.to_thread(_file_that_says, marker, files):
                     return found
                 await asyncio.sleep(0.1)
         return None
@@ -65,8 +66,8 @@ def _files_beside(try_log: Path) -> list[Path]:
     return list(try_log.parent.glob(f"{glob.escape(try_log.name)}.trigger.*.log"))
 
 
-def _file_that_says(marker: str, try_log: Path) -> Path | None:
-    return next((file for file in _files_beside(try_log) if marker.encode() in _tail(file)), None)
+def _file_that_says(marker: str, files: list[Path]) -> Path | None:
+    return next((file for file in files if marker.encode() in _tail(file)), None)
 
 
 @functools.cache

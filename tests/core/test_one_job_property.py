@@ -176,4 +176,6 @@ class World(RuleBasedStateMachine):
 
 
 TestWorld = World.TestCase
-TestWorld.settings = settings(max_examples=100, phases=[Phase.generate], stateful_step_count=40, deadline=None, database=None)
+TestWorld.settings = settings(
+    max_examples=100, phases=[Phase.generate], stateful_step_count=40, deadline=None, database=None
+)
