@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperatorLink
 
+from airflow_zernel.ui import KEY_PREFIX
+
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator
 
@@ -15,12 +17,14 @@ class _JobLink(BaseOperatorLink):
     kind: str  # its key among a view's links
 
     def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
-        """Whoever follows the job stores the address. A worker that leaves stores what this returns over it."""
+        """Whoever follows the job stores the link. Each worker that leaves stores what this returns over it."""
         from airflow.sdk.execution_time import task_runner
         from airflow.sdk.execution_time.comms import GetXCom
 
         where = {name: getattr(ti_key, name) for name in ("dag_id", "run_id", "task_id", "map_index")}
-        return getattr(task_runner.SUPERVISOR_COMMS.send(GetXCom(key=self.xcom_key, **where)), "value", None) or ""
+        answer = task_runner.SUPERVISOR_COMMS.send(GetXCom(key=f"{KEY_PREFIX}{ti_key.id}", **where))
+        view = getattr(answer, "value", None)
+        return str(view["links"].get(self.kind, "")) if view else ""
 
 
 class DashboardLink(_JobLink):

@@ -68,6 +68,10 @@ class Board:
             self._seen = (record, snapshot) if self._view else None
         self._called_at = time.time()
 
+    def begin(self) -> None:
+        """There is no history to load, and Airflow would log the missing XCom as an error."""
+        self._view = View()
+
     async def change(self, edit: Callable[[View], None], *, urgent: bool = True) -> None:
         if time.time() < self._retry_at and not urgent:
             return
@@ -98,8 +102,8 @@ class Board:
         now, before = time.time(), self._stored
         age = now - view.phases[-1][0] if view.phases else 0
         self._due_at, Board._free_at = now + min(max(age / 100, SHORTEST_INTERVAL), LONGEST_INTERVAL), now + PACE
+        await self._ask(SetXCom(key=self._key, value=view.as_json(), **self._where))
         for link in LINKS:
             if (url := view.links.get(link.kind)) != before.links.get(link.kind):
                 await self._ask(SetXCom(key=link.xcom_key, value=url, **self._where))
-        await self._ask(SetXCom(key=self._key, value=view.as_json(), **self._where))
         self._stored, self._is_behind = view.model_copy(deep=True), False

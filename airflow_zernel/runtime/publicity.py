@@ -34,6 +34,8 @@ class Publicity:
     def show(self, record: Record) -> None:
         """The job has been submitted, adopted or taken up again."""
         url = self._dashboard(record)
+        if not (record.started or record.restarts or record.verdict):
+            self.board.begin()
 
         def edit(view: View) -> None:
             view.see(record, None, time.time())

@@ -99,7 +99,7 @@ class View(BaseModel):
         spec, verdict = record.spec, record.verdict
         self.job, self.try_number, self.target = record.slot, record.owner.try_number, _place(record)
         self.state, self.is_followed = record.state, spec.wait_for_completion
-        self.node_count, self.gpus = self.node_count or spec.nodes, spec.nodes * spec.gpus_per_node
+        self.node_count, self.gpus = self.node_count or spec.nodes, spec.gpus
         self.restart_count = len(record.restarts)
         shown = {"at", "cause", "host", "step", "counted"}
         self.restarts = [restart.model_dump(include=shown) for restart in record.restarts[-MOST_RESTARTS:]]

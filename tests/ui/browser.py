@@ -20,7 +20,8 @@ def logged_in(airflow):
     playwright.expect.set_options(timeout=PATIENCE)
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=program, args=FLAGS)
-        context = browser.new_context(viewport={"width": 1600, "height": 1150}, timezone_id="UTC", locale="en-US")
+        size = {"width": 1500, "height": 1150}
+        context = browser.new_context(viewport=size, timezone_id="UTC", locale="en-US", reduced_motion="reduce")
         context.set_default_timeout(PATIENCE)
         token = airflow.http.headers["Authorization"].removeprefix("Bearer ")
         context.add_cookies([{"name": "_token", "value": token, "url": airflow.url, "httpOnly": True}])

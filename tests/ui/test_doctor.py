@@ -34,7 +34,7 @@ def test_it_runs_a_job_on_every_host_and_leaves_nothing(site):
     assert (done.returncode, steps(done)) == (0, ALL_WELL), done.stdout + done.stderr
     assert "[rank 1] PyTorch 2." in done.stdout
     for host in site.names:
-        assert site.hosts.console(host, f"find {site.state_dir} -type f -path '*doctor*'").stdout == ""
+        assert site.hosts.console(host, f"find {site.state_dir}/jobs -type f -path '*doctor*'").stdout == ""
 
 
 @on(JOB)

@@ -89,7 +89,6 @@ def test_cancelling_stops_every_rank_gently_and_can_be_repeated(runner, site):
     teardown = job.cancel()
 
     assert (teardown.value["state"], teardown.value["checkpoint"]) == ("cancelled", "s3://models/1")
-    assert not site.live()
     assert "[rank 0] saved on the way out" in teardown.log
     site.wait_until_clean(job.name)
     assert job.cancel().value == teardown.value

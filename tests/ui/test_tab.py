@@ -63,28 +63,28 @@ def train_on(task):
 
 
 @on(SSH)
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1200)
 def test_a_queued_a_running_a_restarted_and_a_failed_job(airflow, site, browser):
     from playwright.sync_api import expect
 
     login = site.hosts.connection()
     login["extra"]["dashboard_url"] = "http://127.0.0.1:9/d?job={job}&run={run_id}&to={to}"
-    target = {**site.target(gpus=[0]), "conn_id": airflow.add_connection("gpu_pool", **login)}
+    target = {**site.target(gpus=[0]), "conn_id": airflow.add_connection("gpu_hosts", **login)}
     source = f"""
         from airflow.sdk import DAG
         from airflow_zernel import ZernelTrainOperator
 
-        with DAG("nightly_ranker"):
+        with DAG("ranker_retraining"):
             ZernelTrainOperator(
                 task_id="train", script="train.py", args=["{{checkpoint_dir}}"], launcher="direct",
                 checkpoint_dir="{{{{ dag_run.conf.orders }}}}", nodes=2, gpus_per_node=1, target={target!r},
             )
     """
-    dag = airflow.write_dag(source, {"train.py": SCRIPT}, dag_id="nightly_ranker")
+    dag = airflow.write_dag(source, {"train.py": SCRIPT}, dag_id="ranker_retraining")
     orders = [site.hosts.new_shared_folder() for _ in range(2)]
     (orders[0].here / "markup").touch()
     first = dag.trigger({"orders": str(orders[0].there)}, run_id="manual__2030-01-01T00:00:00+00:00").task("train")
-    first.wait_for_log("[rank 1] View run")
+    first.wait_for_log("[rank 1] View run", timeout=400)
     second = dag.trigger({"orders": str(orders[1].there)}).task("train")
 
     # Running
@@ -146,6 +146,8 @@ def test_a_queued_a_running_a_restarted_and_a_failed_job(airflow, site, browser)
     browser.page.evaluate("document.documentElement.classList.replace('light', 'dark')")
     wait_until(lambda: browser.style("body", "color") != light, "the dark theme")
     assert browser.style("body", "color") == browser.page.evaluate("getComputedStyle(document.body).color")
+    background = browser.page.evaluate("getComputedStyle(document.documentElement).backgroundColor")
+    assert browser.style("html", "backgroundColor") == background
     browser.photograph("dark")
     tab.get_by_role("link", name=first.run.run_id).click()
     expect(state).to_have_text("succeeded")

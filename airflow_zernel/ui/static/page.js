@@ -14,6 +14,7 @@ const TASK_ENDS = ["success", "failed", "skipped", "upstream_failed", "removed"]
 // A run's id holds a "+", which not every version of Airflow escapes.
 const query = Object.fromEntries(new URLSearchParams(location.search.replaceAll("+", "%2B")));
 const task = { ...query, map_index: Number.parseInt(query.map_index ?? "") >= 0 ? Number(query.map_index) : -1 };
+let runs = [];
 let runsAsOf = null;
 
 async function ask(what) {
@@ -67,8 +68,8 @@ async function refresh() {
   for (const part of ["diagnosis", "heading", "figures", "timeline", "nodes"]) show(part, job && sections[part](job));
   drawCurves(job);
   const asOf = `${job?.state} ${job?.try_number} ${job?.restart_count}`;
-  if (asOf !== runsAsOf) show("runs", sections.runs(await ask("runs"), task));
-  runsAsOf = asOf;
+  if (asOf !== runsAsOf) [runs, runsAsOf] = [await ask("runs"), asOf];
+  show("runs", sections.runs(runs.map((run) => (run.run_id === task.run_id ? { ...run, ...job } : run)), task));
   return TASK_ENDS.includes(answer.task.state) && (!job || job.hasEnded) ? IDLE_PAUSE : BUSY_PAUSE;
 }
 
