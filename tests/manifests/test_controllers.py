@@ -155,7 +155,9 @@ def test_a_jobset_that_names_its_own_pods_finds_them(place):
 def test_a_queued_job_gives_the_schedulers_reason_and_runs_in_its_turn(place, request, scheduler):
     queues = Namespace(place.cluster, place.name, place.runner, "Job")
     request.addfinalizer(queues.close)
-    options, one_gpu = queue_in(queues, scheduler), {"resources": {"limits": {"nvidia.com/gpu": 1}}}
+    # Volcano admits a job by its requests alone.
+    one_gpu = {"resources": {field: {"nvidia.com/gpu": 1} for field in ("requests", "limits")}}
+    options = queue_in(queues, scheduler)
     if scheduler == "kueue":
         job = place.job(GATED, {"parallelism": 2, "completions": 2}, **one_gpu)
         job["metadata"]["labels"] = {"kueue.x-k8s.io/queue-name": options["kueue_queue"]}

@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -178,6 +179,15 @@ def exported_secret():
 )
 def test_the_rendered_field_never_shows_a_secret(operator, given):
     assert "hunter2" not in operator(given).manifest
+
+
+def test_a_mapped_tasks_rendered_field_shows_no_secret_either():
+    with DAG("mapped") as dag:
+        mapped = ZernelManifestOperator.partial(task_id="t").expand(manifest=[JOB, SECRET + JOB])
+    context = {"ti": SimpleNamespace(map_index=1), "run_id": "r", "dag": dag, "dag_run": SimpleNamespace(conf={})}
+    mapped.render_template_fields(context)
+    assert "stringData: '***'" in context["task"].manifest
+    assert context["task"]._read().companions[0]["stringData"] == {"key": "hunter2"}
 
 
 def test_a_manifest_that_was_never_rendered_is_read_all_the_same():

@@ -1,5 +1,6 @@
 """The real operator on real pods, with the kinds whose controllers every cluster has."""
 
+import asyncio
 import base64
 import json
 import re
@@ -10,6 +11,7 @@ import pytest
 from airflow_zernel import ZernelKubernetesHook
 from airflow_zernel.core.errors import Refused
 from airflow_zernel.exceptions import ScriptFailed
+from airflow_zernel.triggers.job import ZernelJobTrigger
 from tests.manifests.place import FOREVER, GATED, document
 from tests.support.waiting import holds_for, wait_until
 
@@ -83,6 +85,22 @@ def test_a_retry_adopts_the_job_and_its_log_goes_on_where_it_was(place):
     place.open_gate()
     assert second.diagnosis["message"].endswith("\n600")
     assert [int(line) for task in (first, second) for _, line in printed(task) if line.isdigit()] == [*range(1, 601)]
+
+
+def test_a_trigger_follows_the_job_with_nothing_but_its_own_arguments(place):
+    async def fire(trigger):
+        try:
+            return [event.payload async for event in trigger.run()]
+        finally:
+            await trigger.cleanup()
+
+    secret = document("v1", "Secret", "token", stringData={"TOKEN": "correct-horse"})
+    first = place.run([secret, place.job("true")], deferrable=None, retries=1)
+    _, arguments = first.error.trigger.serialize()
+    assert "correct-horse" not in json.dumps([arguments, first.error.kwargs])
+    assert asyncio.run(fire(ZernelJobTrigger(**arguments))) == [{}]
+    assert first.retry().value["state"] == "succeeded"
+    assert not place.names("Secret")
 
 
 def test_a_clear_stops_the_job_before_it_starts_another(place):
