@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 class ZernelPodPhaseTrigger(BaseTrigger):
     def __init__(self, question: dict[str, Any], conn_id: str, namespace: str | None, version: int = 1) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.question, self.conn_id, self.namespace, self.version = question, conn_id, namespace, version
 
     def serialize(self) -> tuple[str, dict[str, Any]]:

@@ -1,5 +1,7 @@
 """Kueue, Volcano and Trainer themselves. Each test is selected only on a cluster where its controllers run."""
 
+import os
+
 import pytest
 
 from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
@@ -135,7 +137,11 @@ def test_a_job_whose_priority_is_raised_overtakes_another_in_a_volcano_queue(ns)
     assert not earlier.done
 
 
-@pytest.mark.optin  # Volcano's scheduler must have the actions "allocate, preempt", unlike a stock one.
+@pytest.mark.optin
+@pytest.mark.skipif(
+    not os.environ.get("ZERNEL_TEST_VOLCANO_PREEMPTS"),
+    reason="set ZERNEL_TEST_VOLCANO_PREEMPTS=1 if Volcano's actions are 'allocate, preempt', unlike a stock one's",
+)
 @pytest.mark.exclusive
 @needs("volcano")
 @kinds(JOB, PYTORCHJOB)
@@ -153,7 +159,9 @@ def test_a_preemption_by_volcano_costs_nothing(ns):
 
 def with_initializer(ns, program):
     container = {"name": "dataset-initializer", "image": ns.cluster.image, "command": ["python3", "-c", program]}
-    pod = {"spec": {"restartPolicy": "Never", "containers": [container]}}
+    container["volumeMounts"] = [{"name": "initializer", "mountPath": "/workspace"}]  # Trainer insists on it.
+    volumes = [{"name": "initializer", "emptyDir": {}}]
+    pod = {"spec": {"restartPolicy": "Never", "containers": [container], "volumes": volumes}}
     job = {"metadata": {"labels": {STEP: "dataset-initializer"}}, "spec": {"backoffLimit": 0, "template": pod}}
 
     def change(spec):
