@@ -321,3 +321,25 @@ def test_a_host_that_has_worked_and_then_refuses_is_waited_for(pool, account, ho
         logs_in(driver)
     hosts.console("gpu1", f"mv {account.home}/away {account.home}/.ssh")
     driver.until(new_record(), lambda seen: seen.snapshots[-1].has_room)
+
+
+@pytest.mark.parametrize("jump", [False, True])
+def test_a_job_can_still_write_when_its_event_loop_shuts_down(connection, hosts, state_dir, jump):
+    conn_id, written = connection(**hosts.connection()), []
+    target = targets.ssh(conn_id, hosts="gpu2", state_dir=state_dir, jump_conn_id=conn_id if jump else None)
+    backend = ZernelSSHHook(conn_id).backend(target)
+
+    async def trigger(record):
+        try:
+            await asyncio.Event().wait()
+        finally:
+            written.append(await asyncio.wait_for(backend.write(record.but(ran=1)), 120))
+            await backend.close()
+
+    async def triggerer():
+        task = asyncio.create_task(trigger(await backend.write(new_record())))
+        await asyncio.sleep(0)
+        return task
+
+    asyncio.run(triggerer())  # which ends by cancelling every task
+    assert [record.ran for record in written] == [1]

@@ -35,7 +35,8 @@ class Host:
         self._trouble: Refused | Unreachable | None = None
         self._dialled: float | None = time.monotonic()  # None once the host has given a sign, or an error
         self._news = asyncio.Event()
-        self._keeper = spawn(self._keep())
+        self._closed = False
+        self._keeper = self._start_keeper()
 
     @property
     def is_connected(self) -> bool:
@@ -54,16 +55,25 @@ class Host:
         return await (await self._live_session()).request(op, args, data)
 
     async def close(self) -> None:
+        self._closed = True
         while self._keeper.cancel():  # more than once if `wait_for` swallows it, as it can before Python 3.12
             await asyncio.wait([self._keeper], timeout=10)
-        self._announce(Unreachable(CLOSED))
 
     async def _live_session(self) -> Session:
         while not (self._session and self.is_connected):
+            if self._closed:
+                raise Unreachable(CLOSED)
+            if self._keeper.done():  # a loop that shuts down cancels every task, and its jobs then save their place
+                self._trouble, self._keeper = None, self._start_keeper()
             if self._trouble:
                 raise type(self._trouble)(str(self._trouble))
             await self._news.wait()
         return self._session
+
+    def _start_keeper(self) -> asyncio.Task[None]:
+        keeper = spawn(self._keep())
+        keeper.add_done_callback(lambda _: self._announce(None))
+        return keeper
 
     def _announce(self, trouble: Refused | Unreachable | None) -> None:
         self._trouble, self._dialled = trouble, None

@@ -93,7 +93,11 @@ class _Jump:
 
     async def connection(self) -> asyncssh.SSHClientConnection:
         attempt = self._attempt
-        if attempt is None or (attempt.done() and (attempt.exception() or attempt.result().is_closed())):
+        if (
+            attempt is None
+            or attempt.cancelled()
+            or (attempt.done() and (attempt.exception() or attempt.result().is_closed()))
+        ):
             attempt = self._attempt = asyncio.create_task(self._route.connect(None, lambda: None))
         try:
             return await asyncio.shield(attempt)
@@ -101,8 +105,9 @@ class _Jump:
             raise type(error)(f"jump host {self._route.address.host}: {error}") from None
 
     async def close(self) -> None:
-        if self._attempt and not self._attempt.cancel() and not self._attempt.exception():
-            self._attempt.result().abort()
+        attempt = self._attempt
+        if attempt and not (attempt.cancel() or attempt.cancelled() or attempt.exception()):
+            attempt.result().abort()
 
 
 class _Stream:
