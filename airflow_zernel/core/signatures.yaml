@@ -41,6 +41,7 @@
     - No space left on device
     - Disk quota exceeded
     - PytorchStreamWriter failed writing file
+    - inline_container\.cc.*unexpected pos  # all that newer versions of torch.save say
 
 - cause: host_out_of_memory
   patterns:
