@@ -44,6 +44,12 @@ with DAG("evaluate_while_training", schedule=None, params={"steps": 200_000, "wo
             judge(evaluate.output["result"])
         last = last >> this_round
 
-    finished = ZernelJobSensor(task_id="finished", job=job, deferrable=True, trigger_rule="none_failed", target=TARGET)
+    finished = ZernelJobSensor(
+        task_id="finished",
+        job="{{ ti.xcom_pull('start', key='job') }}",  # a task that follows a setup directly must be all_success
+        trigger_rule="none_failed",
+        deferrable=True,
+        target=TARGET,
+    )
     stop = ZernelCancelOperator(task_id="stop", job=job, target=TARGET)
     last >> finished >> stop.as_teardown(setups=start)

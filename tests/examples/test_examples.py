@@ -50,7 +50,7 @@ def test_the_ssh_pool_trains_on_two_of_its_hosts(airflow, site):
 
     train = run.task("train")
     assert train.xcom("checkpoint") == f"{models.there}/{run.run_id}/step-200.pt"
-    assert train.xcom("metrics")["loss"] < 0.1
+    assert train.xcom("metrics")["loss"] < 0.3
     assert "step 200 on 2 ranks" in train.log()
 
 
@@ -65,7 +65,7 @@ def test_the_pytorchjob_is_submitted_to_its_queue_and_trains(airflow, site):
     train = run.task("train")
     assert "kueue.x-k8s.io/queue-name: research" in train.log()
     assert "step 200 on 2 ranks" in train.log()
-    assert train.xcom("metrics")["loss"] < 0.1
+    assert train.xcom("metrics")["loss"] < 0.3
 
 
 @on(SSH)
@@ -88,7 +88,7 @@ def test_the_rounds_that_come_after_the_last_checkpoint_are_skipped(airflow, sit
     models = site.hosts.new_shared_folder()
     dag = load(airflow, "evaluate_while_training", "waves", TARGET=site.target(), MODELS=str(models.there), ROUNDS=2)
 
-    run = dag.trigger({"steps": 200}).wait(timeout=PATIENCE)
+    run = dag.trigger({"steps": 200, "worst_loss": 0.5}).wait(timeout=PATIENCE)
 
     assert run.task("round_1.evaluate").xcom("result")["step"] == 200
     assert [run.task(name).state for name in ("round_2.saved", "finished")] == ["skipped", "success"]

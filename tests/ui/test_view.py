@@ -157,6 +157,7 @@ def test_a_quiet_job_writes_nothing_and_a_busy_one_seldom(database):
 
 
 def test_many_busy_jobs_share_one_budget(database):
+    database.now = 5  # they have just begun, so each alone would write every 2 s
     attempts = [ATTEMPT.but(id=f"{n:04}") for n in range(50)]
     boards = [(database.board(attempt), running(owner=attempt)) for attempt in attempts]
     for step in range(10):
