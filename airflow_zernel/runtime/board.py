@@ -69,8 +69,8 @@ class Board:
         self._called_at = time.time()
 
     def begin(self) -> None:
-        """There is no history to load, and Airflow would log the missing XCom as an error."""
-        self._view = View()
+        """The job is new. There is no history to load, and Airflow would log the missing XCom as an error."""
+        self._view = self._view or View()
 
     async def change(self, edit: Callable[[View], None], *, urgent: bool = True) -> None:
         if time.time() < self._retry_at and not urgent:

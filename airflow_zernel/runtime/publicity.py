@@ -28,13 +28,13 @@ PLACEHOLDER = re.compile(r"\{(job|namespace|dag_id|task_id|run_id|from|to)\}")
 class Publicity:
     def __init__(self, operator: BaseOperator, context: Context, say: Say) -> None:
         self._operator, self._context, self._say = operator, context, say
-        ti = context["ti"]
+        self._began, ti = time.time(), context["ti"]
         self.board = Board(identity.task_of(ti, ""), identity.attempt_of(ti), say, ask_from_worker)
 
     def show(self, record: Record) -> None:
         """The job has been submitted, adopted or taken up again."""
         url = self._dashboard(record)
-        if not (record.started or record.restarts or record.verdict):
+        if record.created_at >= self._began:
             self.board.begin()
 
         def edit(view: View) -> None:
