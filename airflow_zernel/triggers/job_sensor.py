@@ -18,7 +18,7 @@ from airflow_zernel.runtime.questions import Answer, Question, answers
 
 class ZernelJobSensorTrigger(BaseTrigger):
     def __init__(self, question: dict[str, Any], target: dict[str, Any], version: int = 1) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.question, self.target, self.version = question, target, version
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
