@@ -1,4 +1,4 @@
-"""States of pods that one healthy node cannot be brought to show, written out as the API server gives them."""
+"""States of pods that one healthy node cannot be brought to show, written as the API server gives them."""
 
 import json
 
