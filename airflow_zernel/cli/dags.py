@@ -47,6 +47,9 @@ def find_task(dag_id: str, task_id: str) -> Any:
 def target_of(task: Any) -> Any:
     """A manifest's task has none, and names its cluster itself."""
     given = task.partial_kwargs if task.is_mapped else vars(task)
+    expanded = getattr(getattr(task, "expand_input", None), "value", {})
+    if not isinstance(expanded, dict) or expanded.keys() & {"target", "conn_id", "namespace"}:
+        raise BadSpec("It may differ between the task's instances.")
     target = given.get("target") or targets.kubernetes(given.get("conn_id"), namespace=given.get("namespace"))
     return task.render_template(target, context_for(task))
 

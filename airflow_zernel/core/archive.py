@@ -15,6 +15,7 @@ from airflow_zernel.core.record import Mark, Record
 
 PART_BYTES = 8 * 1024 * 1024
 PART_SECONDS = 300.0
+UNSAVED_BYTES = 8 * PART_BYTES
 
 # Turns a URL into something with `pathlib.Path`'s methods. It, and they, may block.
 Storage = Callable[[str], Any]
@@ -36,7 +37,7 @@ class Archive:
         self._generation, self._storage, self._say = record.generation, storage, say
         self._unsaved: dict[str, list[_Part]] = {}
         self._size, self._saved_at = 0, time.monotonic()
-        self._is_whole = True
+        self._has_dropped = self._has_warned = False
 
     async def add(self, batch: Lines) -> None:
         if batch.first is None:
@@ -64,20 +65,28 @@ class Archive:
     async def close(self) -> bool:
         """Join the parts into one file for each node. Return whether all that was streamed is stored."""
         await self._save()
-        await self._store(self._join)
-        return self._is_whole
+        is_joined = await self._store(self._join)
+        if not (is_whole := is_joined and not self._unsaved and not self._has_dropped):
+            self._say(f"WARNING: log_dir: {self._url} lacks some of the output, so the job is not cleaned up.")
+        return is_whole
 
     async def _save(self) -> None:
-        await self._store(self._upload, [part for parts in self._unsaved.values() for part in parts])
-        self._unsaved, self._size, self._saved_at = {}, 0, time.monotonic()
+        """What a store refuses is kept for the next time, within bounds."""
+        parts = [part for parts in self._unsaved.values() for part in parts]
+        is_stored = await self._store(self._upload, parts)
+        if is_stored or sum(len(part.text) for part in parts) > UNSAVED_BYTES:
+            self._unsaved, self._has_dropped = {}, self._has_dropped or not is_stored
+        self._size, self._saved_at = 0, time.monotonic()
 
-    async def _store(self, action: Callable[..., None], *arguments: Any) -> None:
+    async def _store(self, action: Callable[..., None], *arguments: Any) -> bool:
         try:
             await asyncio.to_thread(action, *arguments)
         except Exception as error:  # each store's library has its own, and none is worth a training run
-            if self._is_whole:
-                self._say(f"WARNING: log_dir: cannot write to {self._url}, so the job is not cleaned up: {error!r}")
-            self._is_whole = False
+            if not self._has_warned:
+                self._say(f"WARNING: log_dir: cannot write to {self._url}: {error!r}")
+            self._has_warned = True
+            return False
+        return True
 
     def _upload(self, parts: list[_Part]) -> None:
         folder = self._storage(f"{self._url}/{self._generation}-parts")

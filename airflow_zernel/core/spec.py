@@ -215,6 +215,19 @@ class Spec(Model):
     def log_url(self) -> str | None:
         return self.log_dir if self.log_dir and not self.log_dir.startswith(("/", "~")) else None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _pass_args_to_a_shell_line(cls, given: Any) -> Any:
+        """`sh -c` hands its arguments only to a line that asks for them."""
+        line = given.get("command") if isinstance(given, dict) else None
+        if not (isinstance(line, str) and line.strip() and (given.get("args") or given.get("resume_args"))):
+            return given
+        if not re.search(r"\$\{?[@*1-9]", line):
+            if re.search(r"[;&|#\n]", line.strip()):
+                raise ValueError('command: write "$@" where args and resume_args belong in this shell line.')
+            line = f'{line.strip()} "$@"'
+        return {**given, "command": ["sh", "-c", line, "sh"]}
+
     @model_validator(mode="after")
     def _check_together(self) -> Spec:
         if self.manifest:

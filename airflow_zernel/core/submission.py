@@ -6,9 +6,10 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from airflow_zernel.core import accounts
+from airflow_zernel.core.archive import Storage
 from airflow_zernel.core.backend import Backend, Say
 from airflow_zernel.core.bundle import Bundle
 from airflow_zernel.core.claim import claim
@@ -23,8 +24,14 @@ FIRST_CONTACT = 300.0
 REPLACED = Diagnosis(cause="cancelled", message="A later attempt at the task replaced the job.")
 
 
-async def take_slot(backend: Backend, draft: Record, say: Say) -> Job:
-    """Make `draft.owner` the owner of the slot's one job: the one that is there, or else the draft."""
+async def take_slot(
+    backend: Backend,
+    draft: Record,
+    say: Say,
+    check: Callable[[Record], None] = lambda draft: None,
+    storage: Storage | None = None,
+) -> Job:
+    """Make `draft.owner` the owner of the slot's one job: the one that is there, or else the draft, after `check`."""
     attempt = draft.owner
     first = attempt.try_number <= 1
     patience = min(draft.spec.start_timeout, FIRST_CONTACT) if first else draft.spec.start_timeout
@@ -37,8 +44,9 @@ async def take_slot(backend: Backend, draft: Record, say: Say) -> Job:
         with contextlib.suppress(Conflict, Superseded):
             if found and action == "adopt" and not await _is_doomed(backend, found):
                 return await _adopt(backend, found, draft, say)
+            check(draft)
             await patiently(lambda: backend.check(draft, say), say, patience)
-            previous = found and await _retire(Job(backend, found, say), draft.spec.start_timeout)
+            previous = found and await _retire(Job(backend, found, say), storage, draft.spec.start_timeout)
             return await _submit(backend, draft, previous, say)
 
 
@@ -106,11 +114,11 @@ async def _adopt(backend: Backend, found: Record, draft: Record, say: Say) -> Jo
     return Job(backend, adopted, say)
 
 
-async def _retire(job: Job, patience: float) -> Record:
+async def _retire(job: Job, storage: Storage | None, patience: float) -> Record:
     if not job.record.verdict:
         job.say(f"Stopping job {job.record.name} of try {job.record.owner.try_number} before starting a new one.")
     try:
-        await asyncio.wait_for(Monitor(job).halt(REPLACED), patience + job.record.longest_stop)
+        await asyncio.wait_for(Monitor(job, storage).halt(REPLACED), patience + job.record.longest_stop)
     except asyncio.TimeoutError:
         raise Unreachable(
             f"Job {job.record.name} may still be running, so no new one was started. Bring its nodes back, or, if they "

@@ -94,8 +94,10 @@ class ZernelKubernetesHook(KubernetesHook):
         try:
             if field("in_cluster"):  # The stock hook loads this one into the default object only.
                 config.load_incluster_config(stock.client_configuration)
-            with stock.get_conn() as api:
-                return api.configuration
+            # The client that it returns has the default object in older releases, whatever was loaded.
+            with stock.get_conn():
+                stock.client_configuration.verify_ssl &= str(field("disable_verify_ssl")).lower() != "true"
+                return stock.client_configuration
         except Exception as error:
             # A parser's message would quote the kubeconfig, and so perhaps its token.
             why = (

@@ -42,7 +42,10 @@ class JobOperator(BaseOperator):
     def execute(self, context: Context) -> dict[str, Any]:
         return self._on_shift(context, lambda shift: shift.begin())
 
-    def execute_complete(self, context: Context, event: dict[str, Any], slot: str, target: Any) -> dict[str, Any]:
+    def execute_complete(
+        self, context: Context, event: dict[str, Any], slot: str | None = None, target: Any = None
+    ) -> dict[str, Any]:
+        """`dag.test()` passes the event alone."""
         trouble = TaskDeferralError(event["error"]) if "error" in event else None
         return self._on_shift(context, lambda shift: shift.resume(slot, target, trouble))
 
@@ -65,13 +68,21 @@ class JobOperator(BaseOperator):
 
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
         """Leave text with no template in it as typed: Jinja would drop its last newline, and trip over `${#x}`."""
+        if type(content).__module__.startswith("pathlib"):  # which Airflow would pass over, templates and all
+            content = str(content)
         if not isinstance(content, str):
             return super().render_template(content, context, *args, **kwargs)
         if "{{" not in content and "{%" not in content:
             return content
-        rendered = super().render_template(content, context, *args, **kwargs)
-        keeps_newline = (dag := self.get_dag()) and (dag.jinja_environment_kwargs or {}).get("keep_trailing_newline")
-        return f"{rendered}\n" if content.endswith("\n") and not keeps_newline else rendered
+        if content.endswith("\n"):
+            return self._render_text(content, context)
+        return super().render_template(content, context, *args, **kwargs)
+
+    def _render_text(self, template: str, context: Context) -> str:
+        """With its last newline, and as text even in a DAG that renders native objects."""
+        dag = self.get_dag()
+        environment = dag.get_template_env(force_sandboxed=True) if dag else self.get_template_env()
+        return str(environment.overlay(keep_trailing_newline=True).from_string(template).render(context))
 
     def _on_shift(self, context: Context, work: Callable[[Shift], dict[str, Any]]) -> dict[str, Any]:
         from airflow_zernel.runtime.shift import Shift

@@ -89,6 +89,15 @@ class ZernelTrainOperator(JobOperator):
         for name in SPEC_FIELDS:
             setattr(self, name, given[name])
 
+    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
+        """A file that looks like JSON is still a file."""
+        if content is self.files and isinstance(content, dict):
+            templates = {name: text for name, text in content.items() if isinstance(text, str) and "{{" in text}
+            others = {name: text for name, text in content.items() if name not in templates}
+            rendered = {name: self._render_text(text, context) for name, text in templates.items()}
+            return {**super().render_template(others, context, *args, **kwargs), **rendered}
+        return super().render_template(content, context, *args, **kwargs)
+
     def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
         from airflow_zernel.core.spec import Spec
         from airflow_zernel.runtime.code import gather

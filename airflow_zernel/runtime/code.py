@@ -69,8 +69,8 @@ def _check_out(code: dict[str, Any], scratch: Path, say: Say) -> Path:
         source = GitSource.from_arguments(code)
     except BadSpec as error:
         raise BadSpec(f"code: {error}") from None
-    if re.match(r"https?://[^/]*:[^/]*@", source.git):
-        raise BadSpec("code: take the password out of the git URL, and name a connection that has it in conn_id.")
+    if re.match(r"https?://[^/]*@", source.git):
+        raise BadSpec("code: take the login or token out of the git URL, and name a connection that has it in conn_id.")
     credentials = git.Credentials()
     if source.conn_id:
         found = connection("code", source.conn_id)

@@ -11,7 +11,9 @@ from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import GetTaskStates
 
 from airflow_zernel.compat import conf
+from airflow_zernel.core.errors import Refused
 from airflow_zernel.core.identity import Attempt, Task
+from airflow_zernel.runtime import lookups
 
 DEPLOYMENT_VARIABLE = "zernel_deployment_id"
 SETTLING_SECONDS = 3.0
@@ -23,8 +25,12 @@ def deployment_id() -> str:
     """Staging and production share DAG and run ids, so each Airflow gets an id of its own."""
     while not (known := known_deployment_id()):
         began = time.monotonic()
-        if known_deployment_id():
-            continue
+        try:
+            lookups.confirm_no_variable(DEPLOYMENT_VARIABLE)  # a new id would lose every job that is running
+        except Refused:
+            if known := known_deployment_id():
+                break
+            raise
         # Variables have no compare-and-swap. Tasks that race here all write, then outwait each other's writes,
         # and so all read the last.
         Variable.set(DEPLOYMENT_VARIABLE, uuid.uuid4().hex, "Names this Airflow's training jobs. Do not change it.")

@@ -10,6 +10,7 @@ from airflow.sdk.log import mask_secret
 
 from airflow_zernel.compat import AirflowNotFoundException
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.runtime import lookups
 
 CONNECTION_FIELDS = ("password", "login", "host", "port", "schema")
 
@@ -29,12 +30,14 @@ def connection(argument: str, conn_id: str) -> Connection:
     try:
         return BaseHook.get_connection(conn_id)
     except AirflowNotFoundException:
+        lookups.confirm_no_connection(conn_id)
         raise BadSpec(f"{argument}: there is no connection {conn_id!r}. Add it, or name another.") from None
 
 
 def _variable(name: str, key: str) -> str:
     value = Variable.get(key, default=None)
     if value is None:
+        lookups.confirm_no_variable(key)
         raise BadSpec(f"secrets[{name!r}]: there is no Variable {key!r}. Add it, or name another.")
     return str(value)
 

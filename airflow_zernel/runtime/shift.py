@@ -82,11 +82,9 @@ class Shift:
         task = self._task()
         with tempfile.TemporaryDirectory(prefix="zernel-") as scratch:
             draft = drafts.draw_up(self._operator, self._context, task, self._attempt, Path(scratch), self._say)
-            self._backend, spec = draft.backend, draft.record.spec
-            secrets.resolve(spec.secrets)
-            if spec.log_url:
-                targets.check_log_url(spec.log_url, task.slot)
-            job = self._job = self._loop.run(submission.take_slot(draft.backend, draft.record, self._say))
+            self._backend = draft.backend
+            taking = submission.take_slot(draft.backend, draft.record, self._say, _check_needs, targets.storage)
+            job = self._job = self._loop.run(taking)
             if not job.record.staged:
                 self._loop.run(submission.stage(job, draft.bundle))
         return job
@@ -195,3 +193,10 @@ class Shift:
         self._ti.xcom_push("diagnosis", failure.diagnosis)
         self._publicity.show_failure(diagnosis)
         return failure
+
+
+def _check_needs(draft: Record) -> None:
+    """What a new job needs of Airflow. One that is adopted has had it, and must not suffer from a passing outage."""
+    secrets.resolve(draft.spec.secrets)
+    if draft.spec.log_url:
+        targets.check_log_url(draft.spec.log_url, draft.slot)

@@ -9,7 +9,8 @@ from asgiref.sync import sync_to_async
 
 from airflow_zernel.compat import AirflowNotFoundException
 from airflow_zernel.core.backend import Backend
-from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.errors import BadSpec, Refused
+from airflow_zernel.runtime import lookups
 
 
 def backend_for(target: Any, dag_folder: Path | None = None) -> Backend:
@@ -29,6 +30,9 @@ def backend_for(target: Any, dag_folder: Path | None = None) -> Backend:
 
             return ZernelKubernetesHook(target.get("conn_id", "kubernetes_default")).backend(target, dag_folder)
     except AirflowNotFoundException as error:
+        for conn_id in filter(None, (target.get("conn_id"), target.get("jump_conn_id"))):
+            if conn_id in str(error):
+                lookups.confirm_no_connection(conn_id)
         raise BadSpec(f"conn_id: {error}. Add the connection, or name another.") from None
     raise BadSpec(f"target: should be targets.local(), targets.ssh(...) or targets.kubernetes(...) (got {target!r}).")
 
@@ -52,7 +56,7 @@ def check_log_url(url: str, slot: str) -> None:
         probe.write_bytes(b"")
         probe.unlink()
     except Exception as error:  # each store's library has its own
-        raise BadSpec(
+        raise (BadSpec if isinstance(error, ValueError | ImportError) else Refused)(
             f"log_dir: Airflow cannot write to {url}: {error!r}. Install the store's provider, and name its "
             "connection in the URL, as in s3://CONN_ID@bucket/logs."
         ) from None

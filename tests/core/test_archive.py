@@ -46,5 +46,18 @@ def test_a_store_that_fails_is_reported_once(record, tmp_path):
         return await (await feed(Archive(record, UPath, said.append), batch(0, 1))).close()
 
     assert asyncio.run(run()) is False
-    assert len(said) == 1
-    assert "log_dir: cannot write" in said[0]
+    assert ["cannot write" in text for text in said] == [True, False]
+    assert "is not cleaned up" in said[1]
+
+
+def test_what_a_store_refused_for_a_while_goes_up_later(record, tmp_path, monkeypatch):
+    monkeypatch.setattr(archive_module, "PART_BYTES", 1)
+    (obstacle := tmp_path / TASK.slot).touch()
+
+    async def run():
+        archive = await feed(Archive(record, UPath, print), batch(0, 1))
+        obstacle.unlink()
+        return await (await feed(archive, batch(1, 1))).close()
+
+    assert asyncio.run(run())
+    assert (obstacle / "1-node-0.log").read_text() == "[rank 0] 0\n[rank 0] 1\n"

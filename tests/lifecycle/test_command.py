@@ -112,3 +112,15 @@ def test_with_no_flags_the_dags_say_where_to_look(own_dags, airflow, tmp_path):
     assert found == [("sized", -1, 2, "succeeded"), ("sweep", 0, 2, "succeeded"), ("sweep", 1, 2, "succeeded")]
     planned = airflow.cli("airflow-zernel", "plan", run.dag_id, "sized", "--run-id", run.run_id).stdout
     assert f"{run.task('sized').xcom('job')}-1" in planned
+
+
+@on(SSH)
+def test_airflow_dags_test_runs_a_task_that_defers(airflow, site):
+    dag = airflow.write_dag(f"""
+        from airflow.sdk import DAG
+        from airflow_zernel import ZernelTrainOperator
+
+        with DAG(DAG_ID, is_paused_upon_creation=True):
+            ZernelTrainOperator(task_id="train", command="echo trained", **{site.arguments()!r})
+    """)
+    assert "[rank 0] trained" in airflow.cli("airflow", "dags", "test", dag.dag_id, timeout=300).stdout

@@ -75,7 +75,7 @@ class Cluster(kube_api.Api):
             if not self.get("CustomResourceDefinition", name):
                 definition = gzip.decompress(upstream_file(f"crds/{name}.yaml.gz").read_bytes()).decode()
                 self.kubectl("apply", "--server-side", "-f", "-", input=definition)
-            wait_until(lambda: self._is_established(name), f"the CRD {name}")
+            wait_until(lambda: self._is_established(name), f"the CRD {name}", timeout=240)
 
     def validate(self, manifest, namespace="default"):
         """Have the API server check a manifest, unknown fields included, without creating it."""

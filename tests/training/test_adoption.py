@@ -1,10 +1,14 @@
 """Who may take over which job."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 import pytest
+from airflow.sdk.exceptions import ErrorType
+from airflow.sdk.execution_time.comms import ErrorResponse
 
+from airflow_zernel.core.errors import Refused
 from airflow_zernel.runtime import identity
 from tests.support.sites import JOB, LOCAL, SSH, on
 from tests.support.waiting import wait_until
@@ -25,8 +29,25 @@ def test_a_retry_keeps_the_job_as_it_began_and_says_so(runner, site):
     assert "] waiting" not in retry.log
 
 
-def test_a_job_that_failed_between_tries_does_not_use_up_the_retry(runner, site):
-    first = start(runner, site).drain().wait()
+def test_a_retry_adopts_although_the_log_store_is_away(runner, site, tmp_path):
+    first = start(runner, site, log_dir=f"file://{tmp_path}/logs").drain().wait()
+    shutil.rmtree(tmp_path / "logs")
+    (tmp_path / "logs").touch()
+    retry = first.retry().wait_for_log("Adopted")
+    site.open_gate()
+    assert retry.value["state"] == "succeeded"
+    assert site.leftovers(retry.value["job"])
+
+
+def test_an_id_that_cannot_be_fetched_is_not_replaced(runner, monkeypatch):
+    monkeypatch.delenv("AIRFLOW__ZERNEL__DEPLOYMENT_ID")
+    monkeypatch.setattr(runner, "send", lambda message: ErrorResponse(error=ErrorType.API_SERVER_ERROR))
+    with pytest.raises(Refused, match="failed to give the Variable"):
+        identity.deployment_id()
+
+
+def test_a_job_that_failed_between_tries_does_not_use_up_the_retry(runner, site, tmp_path):
+    first = start(runner, site, log_dir=f"file://{tmp_path}/logs").drain().wait()
     site.live()[0].kill()
     [status] = site.state_dir.rglob("status.json")
     wait_until(lambda: '"state":"failed"' in status.read_text(), "the node's verdict")
@@ -34,6 +55,7 @@ def test_a_job_that_failed_between_tries_does_not_use_up_the_retry(runner, site)
     retry = first.retry()
     assert retry.value["state"] == "succeeded"
     assert "Adopted" not in retry.log
+    assert "] waiting" in (tmp_path / "logs" / retry.value["job"] / "1-node-0.log").read_text()
 
 
 @pytest.mark.parametrize("how", ["retry", "clear"])

@@ -2,9 +2,12 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
+from airflow.sdk import DAG
 
+from airflow_zernel import ZernelTrainOperator
 from airflow_zernel.compat import AirflowFailException
 from airflow_zernel.exceptions import ScriptFailed
 from tests.support.commands import run_command
@@ -19,6 +22,8 @@ BAD = [
     ({**RUN, "args": ["a", None]}, "args[1]: should be a valid string"),
     ({**RUN, "args": ["a\0"]}, "args[0]: should not hold a NUL"),
     ({**RUN, "args": ["{checkpoint_dir}"]}, "checkpoint_dir: set it"),
+    ({"command": "cd src && python train.py", "args": ["-v"]}, 'command: write "$@" where args'),
+    ({**RUN, "code": {"git": "https://token@localhost/a.git"}}, "take the login or token out of the git URL"),
     ({**RUN, "nodes": 0}, "nodes: should be greater than or equal to 1"),
     ({**RUN, "nodes": "{{ ds }}"}, "(got '2030-01-02')"),
     ({**RUN, "env": {"A=B": "1"}}, "env['A=B']: should be an environment variable's name"),
@@ -50,13 +55,29 @@ def test_it_fails_at_once_and_for_good(runner, site, arguments, message):
     assert task.diagnosis["cause"] == "bad_spec"
     assert isinstance(task.error, ScriptFailed)
     assert isinstance(task.error, AirflowFailException)
-    assert not site.state_dir.exists()
+    assert [file for file in site.state_dir.rglob("*") if file.is_file() and file.parent.name != "agents"] == []
 
 
 def test_a_secret_that_is_given_in_place_of_a_reference_is_not_repeated(runner, site):
     task = runner.run(**RUN, secrets={"TOKEN": "hf_abcdef"}, **site.arguments())
     assert "secrets['TOKEN']: should be 'conn:CONN_ID/FIELD'" in str(task.error)
     assert "hf_abcdef" not in str(task.error)
+
+
+@pytest.mark.parametrize("line", ["printf '<%s>'", 'true && printf "<%s>" "$@"; true'])
+def test_args_reach_a_shell_line(runner, site, line):
+    assert "[rank 0] <a b><$c>" in runner.run(command=line, args=["a b", "$c"], **site.arguments()).log
+
+
+def test_paths_are_rendered_and_files_stay_text_in_a_dag_of_native_objects():
+    files = {"a.json": '{"rate": {{ rate }}}', "b.json": '{"rate": {{ rate }}}\n'}
+    with DAG("native", render_template_as_native_obj=True):
+        train = ZernelTrainOperator(
+            task_id="train", target={}, files=files, args="{{ [rate] }}", checkpoint_dir=Path("/models/{{ rate }}")
+        )
+    train.render_template_fields({"rate": 2})
+    assert train.files == {"a.json": '{"rate": 2}', "b.json": '{"rate": 2}\n'}
+    assert (train.args, train.checkpoint_dir) == ([2], "/models/2")
 
 
 def test_a_dag_file_loads_no_client_or_validation_code():

@@ -70,6 +70,12 @@ def test_setup_stops_at_its_first_error(runner, site):
     assert "] trained" not in task.log
 
 
+def test_an_environment_that_setup_activates_runs_the_script(runner, site):
+    setup = ["python3 -m venv --without-pip own", "source own/bin/activate"]
+    task = runner.run("import sys; print(sys.prefix)", setup=setup, launcher="direct", **site.arguments())
+    assert "/work/own\n" in task.log
+
+
 def test_a_setup_that_hangs_meets_start_timeout(runner, site):
     task = runner.run(command=["true"], setup="sleep 3600", start_timeout=1, **site.arguments())
     assert task.diagnosis["cause"] == "timeout"

@@ -31,6 +31,8 @@ class _Subprocess:
     async def open(self, on_answer: Callable[[], None]) -> Shell:
         on_answer()
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE)}
+        # So that `python3` is Airflow's own, unless `setup` activates another.
+        environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)])
         # In a session of its own, so that a signal to the worker leaves it there to stop the job.
         process = await asyncio.create_subprocess_exec(
             "/bin/sh", stdin=PIPE, stdout=PIPE, stderr=PIPE, env=environment, cwd="/", start_new_session=True

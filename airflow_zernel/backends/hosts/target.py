@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -37,7 +36,6 @@ class Target(Model):
 
 class LocalTarget(Target):
     type: Literal["local"] = "local"
-    python: Name = sys.executable
 
 
 class Options(Model):
