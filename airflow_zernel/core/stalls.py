@@ -27,9 +27,9 @@ def explain(snapshot: Snapshot, message: str) -> Diagnosis:
     lines = [f"{message} {finding}", *([f"{_names(finished)} had already exited."] if finished else [])]
     shown = sorted(groups, key=lambda stack: (stack != odd, len(groups[stack])))[:MOST_GROUPS]
     lines += [f"{_names(groups[stack])}, innermost call first:\n{stack}" for stack in shown if stack]
-    name = None if odd is None else groups[odd][0]
-    rank = int(name) if name and name.isdigit() else None
-    return Diagnosis(cause="stalled", rank=rank, host=hosts.get(name or ""), message="\n".join(lines))
+    culprit = "" if odd is None else groups[odd][0]
+    rank = int(culprit) if culprit.isdigit() else None
+    return Diagnosis(cause="stalled", rank=rank, host=hosts.get(culprit), message="\n".join(lines))
 
 
 def _odd_one_out(groups: dict[str, list[str]]) -> tuple[str | None, str]:

@@ -81,7 +81,7 @@ def _mistake(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
-class _Reader(Composer, CParser, SafeConstructor, Resolver):  # type: ignore[misc]
+class _Reader(Composer, CParser, SafeConstructor, Resolver):
     """On libyaml's parser, of which `kubectl`'s is a port. Its composer would overflow the C stack on deep nesting."""
 
     def __init__(self, text: str, where: str) -> None:
