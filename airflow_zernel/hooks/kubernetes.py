@@ -82,7 +82,8 @@ class ZernelKubernetesHook(KubernetesHook):
 
     def _load_configuration(self) -> Any:
         """Into an object of its own: the library's default one is shared by every cluster in the process."""
-        stock = KubernetesHook(conn_id=self.conn_id, client_configuration=client.Configuration())
+        configuration = client.Configuration()
+        stock = KubernetesHook(conn_id=self.conn_id, client_configuration=configuration)
         stock.conn_extras = self.conn_extras
         field: Callable[[str], Any] = self._get_field
         path = field("kube_config_path")
@@ -93,11 +94,11 @@ class ZernelKubernetesHook(KubernetesHook):
             )
         try:
             if field("in_cluster"):  # The stock hook loads this one into the default object only.
-                config.load_incluster_config(stock.client_configuration)
+                config.load_incluster_config(configuration)
             # The client that it returns has the default object in older releases, whatever was loaded.
             with stock.get_conn():
-                stock.client_configuration.verify_ssl &= str(field("disable_verify_ssl")).lower() != "true"
-                return stock.client_configuration
+                configuration.verify_ssl &= str(field("disable_verify_ssl")).lower() != "true"
+                return configuration
         except Exception as error:
             # A parser's message would quote the kubeconfig, and so perhaps its token.
             why = (

@@ -39,6 +39,7 @@ class ZernelTrainOperator(JobOperator):
     template_fields: Sequence[str] = (*SPEC_FIELDS, "code", "target")
     template_fields_renderers = {"setup": "bash", "env": "json", "files": "json", "target": "json"}  # noqa: RUF012
     ui_color = "#dbe9f6"
+    files: Any
 
     def __init__(
         self,
