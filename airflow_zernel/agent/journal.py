@@ -104,7 +104,15 @@ class Journal:
             return {}
         if key == "ending":
             return {key: {**status[key], "message": self.redactor.text(status[key]["message"])}}
+        if key in ("checkpoint", "resumed_from") and status[key]:
+            return {key: self._redacted_path(status[key])}
         return {key: self.redactor.data(status[key])}
+
+    def _redacted_path(self, path: str) -> str:
+        """`checkpoint_dir` is no secret, though it may hold a word that is one, such as a login."""
+        folder = os.path.expanduser(self._plan.checkpoint_dir or "")
+        known = folder if path.startswith(folder) else ""
+        return known + self.redactor.text(path[len(known) :])
 
     def _emit_status(self) -> None:
         self._emit({"status": self._status})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,9 +80,12 @@ def _has_strategy(plan: Plan) -> bool:
     flags = [word.replace("-", "_") for word in words]
     if {"__use_deepspeed", "__use_fsdp", "__use_megatron_lm"}.intersection(flags):
         return True
-    if "__config_file" not in flags[:-1]:
-        return False
-    config = Path(plan.cwd or Path(plan.folder, "work")).expanduser() / words[flags.index("__config_file") + 1]
+    if "__config_file" in flags[:-1]:
+        config = Path(plan.cwd or Path(plan.folder, "work")).expanduser() / words[flags.index("__config_file") + 1]
+    else:  # what `accelerate config` saved
+        env = {**os.environ, **plan.env}
+        home = env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+        config = Path(home, "accelerate/default_config.yaml").expanduser()
     text = config.read_text("utf-8", "replace") if config.is_file() else ""  # accelerate says if it is missing
     return bool(re.search(r"^[^#\n]*distributed_type\W+(DEEPSPEED|FSDP|MEGATRON_LM)", text, re.MULTILINE))
 

@@ -18,7 +18,7 @@ from airflow_zernel.core.relay import Relay
 from airflow_zernel.core.tasks import see_through
 
 # A watcher that dies repeats what it logged since it last saved its cursor.
-CURSOR_INTERVAL = 10.0
+CURSOR_INTERVAL = 8.0
 PARTING_PATIENCE = 8.0  # a triggerer that is shutting down has ten seconds
 TICK, QUIET_TICK = 1.0, 3.0
 

@@ -26,6 +26,13 @@ training.result(total=total.item())
 """
 
 
+def _for_volcano(runtime):
+    runtime["podGroupPolicy"] = {"volcano": {}}
+    runtime["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]["schedulerName"] = (
+        "volcano"
+    )
+
+
 def queue_in(ns, scheduler):
     """The target's options for a new queue that has room for two GPUs."""
     if scheduler == "volcano":
@@ -33,11 +40,7 @@ def queue_in(ns, scheduler):
         wait_until(
             lambda: "Open" in ns.cluster.kubectl("get", "queues.scheduling.volcano.sh", name, "-oyaml").stdout, "Open"
         )
-        runtime = (
-            {"runtime": ns.add_runtime("gang", lambda spec: spec.update(podGroupPolicy={"volcano": {}}))}
-            if ns.kind == "TrainJob"
-            else {}
-        )
+        runtime = {"runtime": ns.add_runtime("gang", _for_volcano)} if ns.kind == "TrainJob" else {}
         return {"volcano_queue": name, **runtime}
     ns.create_global("Topology", KUEUE, spec={"levels": [{"nodeLabel": "kubernetes.io/hostname"}]})
     ns.create_global(

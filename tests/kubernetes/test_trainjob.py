@@ -119,4 +119,6 @@ def test_a_runtime_must_exist_and_be_able_to_run_the_job(ns):
     assert "runtime: mpi does not train in a job and a container named 'node'" in refusal(runtime="mpi")
     assert "has no dataset initializer" in refusal(runtime={"name": "stock", "dataset": "s3://corpus"})
     assert "podGroupPolicy.volcano" in refusal(volcano_queue="default")
+    unscheduled = ns.add_runtime("unscheduled", lambda spec: spec.update(podGroupPolicy={"volcano": {}}))
+    assert "schedulerName: volcano" in refusal(volcano_queue="default", runtime=unscheduled)
     assert ns.list("TrainJob") == []

@@ -1,6 +1,8 @@
 """Restarting, killing, freezing or replacing a triggerer stops nothing."""
 
+import re
 import time
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -31,13 +33,15 @@ def test_the_log_resumes_after_a_restart_and_loses_nothing_in_a_crash(airflow, b
         assert numbers == list(range(len(numbers)))
 
     wait_until(lambda: time.monotonic() > started + START_TIMEOUT, "start_timeout to pass")
+    long_before = (datetime.now(timezone.utc) - timedelta(seconds=15)).isoformat()
     airflow.triggerer.kill()
     airflow.triggerer.start()
     wait_for_more_lines(both)
     for job in both:
         numbers = job.numbers()
         assert set(numbers) == set(range(max(numbers) + 1))
-        assert len(numbers) - len(set(numbers)) <= 15 * 10  # 15 s of them
+        older = "\n".join(each["event"] for each in job.task.log_records() if each.get("timestamp", "") < long_before)
+        assert all(numbers.count(int(number)) == 1 for number in re.findall(r"\[rank 0\] line (\d+)", older))
         assert job.task.state == "deferred"
         job.assert_started_by(1)
         job.task.mark("failed")

@@ -138,3 +138,22 @@ def test_the_agent_runs_on_the_oldest_python(runner, site):
     source = "import sys; from airflow_zernel import training; training.result(version=sys.version)"
     task = runner.run(source, nodes=2, launcher="direct", setup="true", **site.arguments(python=python))
     assert task.value["result"]["version"].startswith("3.8.")
+
+
+def test_a_secret_word_in_checkpoint_dir_does_not_spoil_the_returned_path(runner, site, tmp_path):
+    runner.variables["login"] = "ranker"
+    source = """
+        import pathlib, sys
+        from airflow_zernel import training
+        pathlib.Path(sys.argv[1]).write_text("weights")
+        training.checkpoint(sys.argv[1])
+    """
+    arguments = {"checkpoint_dir": tmp_path / "ranker", "args": ["{checkpoint_dir}/1"], "launcher": "direct"}
+    task = runner.run(source, secrets={"LOGIN": "var:login"}, **arguments, **site.arguments())
+    assert task.value["checkpoint"] == f"{tmp_path}/ranker/1"
+
+
+def test_a_local_job_gets_only_cards_that_its_worker_was_given(runner, site, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "62,63")
+    task = runner.run(command='echo "cards $CUDA_VISIBLE_DEVICES"', gpus_per_node=1, **site.arguments())
+    assert "[rank 0] cards 62" in task.log

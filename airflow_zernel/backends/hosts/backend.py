@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import random
 import shlex
 from collections.abc import AsyncGenerator, Mapping, Sequence
@@ -30,7 +31,7 @@ class HostsBackend:
     def __init__(self, target: LocalTarget | SSHTarget, pool: Pool, warnings: Sequence[str] = ()) -> None:
         self._target, self._pool, self._warnings = target, pool, warnings
         self._local = isinstance(target, LocalTarget)
-        self._options = target if isinstance(target, Options) else Options()
+        self._options = target if isinstance(target, Options) else Options(gpus=_inherited_gpus())
         self._ledger = Ledger(pool)
         self._placer = Placer(pool, self._options, target.python, one_machine=self._local)
 
@@ -185,3 +186,9 @@ class HostsBackend:
             if snapshot != shown:
                 yield (shown := snapshot)
             await asyncio.sleep(QUEUE_POLL_SECONDS * random.uniform(0.5, 1))
+
+
+def _inherited_gpus() -> list[int] | None:
+    """A worker that was given some of its machine's cards gives its jobs no others."""
+    devices = os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
+    return [int(device) for device in devices] if all(map(str.isdecimal, devices)) else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -74,7 +75,9 @@ def _explain(error: yaml.MarkedYAMLError) -> str:
     mark, began = error.problem_mark, error.context_mark
     place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
     context = f", {error.context} that begins on line {began.line + 1}" if began else ""
-    return f"{place}{error.problem}{context}"
+    # A password that a template put there unquoted can read as an alias or a tag, and its name is then most of it.
+    said = re.sub(r"(alias|anchor|tag|handle) '.*'", r"\1", f"{error.problem}{context}")
+    return f"{place}{said}"
 
 
 def _mistake(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:

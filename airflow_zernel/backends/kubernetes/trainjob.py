@@ -200,8 +200,14 @@ class TrainJob(Kind):
         for step in ("dataset", "model"):
             if getattr(runtime, step) and f"{step}-initializer" not in steps:
                 raise BadSpec(f"runtime: {runtime.name} has no {step} initializer, so {step!r} would do nothing.")
-        if self.options.volcano_queue and dig(self._runtime, "spec", "podGroupPolicy", "volcano") is None:
-            raise BadSpec("volcano_queue: a TrainJob uses Volcano only if its runtime has podGroupPolicy.volcano.")
+        # Trainer makes the pod group but sets no scheduler, and the default one would start the pods past the queue.
+        has_group = dig(self._runtime, "spec", "podGroupPolicy", "volcano") is not None
+        has_scheduler = self._of_node("schedulerName") not in (None, "default-scheduler")
+        if self.options.volcano_queue and not (has_group and has_scheduler):
+            raise BadSpec(
+                "volcano_queue: a TrainJob waits in Volcano's queue only if its runtime has podGroupPolicy.volcano, "
+                "and schedulerName: volcano in its pods."
+            )
         if self._schema is V2_1 and self._of_jobset("ttlSecondsAfterFinished") is not None:
             raise BadSpec(
                 f"runtime: {runtime.name} sets ttlSecondsAfterFinished, after which Trainer 2.1 trains a finished job "
