@@ -49,6 +49,12 @@ class Monitor:
 
     async def halt(self, reason: Diagnosis) -> None:
         """Stop the job for good, and wait until that is confirmed."""
+        record = self._job.record
+        if record.started and not (record.spec.wait_for_completion or record.stop or record.verdict):
+            # Nobody follows such a job, so it may have ended long ago, and a stop would delete the evidence.
+            snapshot = await glance(self._job.backend, record)
+            if snapshot.says("succeeded") or all(node.presence == "ended" for node in snapshot.nodes):
+                await self.follow()
         while not self._job.record.verdict:
             await self._job.order_stop(reason)
             await self.follow()
