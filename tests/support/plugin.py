@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support import environment, janitor, reports, turns, workspace
+from tests.support import environment, janitor, reports, tiers, turns, workspace
 
 SLOW_FIXTURES = {"airflow", "cluster", "hosts", "train_python"}
 MAY_SKIP = ("gpu", "optin")
@@ -38,6 +38,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(getattr(item, "fixturenames", ())):
             item.add_marker("slow")
+        tiers.hold_back(item)
     items.sort(key=_is_exclusive)  # Last, where they keep no other test waiting.
 
 
