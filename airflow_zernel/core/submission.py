@@ -35,6 +35,8 @@ async def take_slot(
     attempt = draft.owner
     first = attempt.try_number <= 1
     patience = min(draft.spec.start_timeout, FIRST_CONTACT) if first else draft.spec.start_timeout
+    if first:  # it has nothing to adopt, so it need not reach the target to fail
+        check(draft)
     while True:
         found = await patiently(lambda: backend.read(draft.slot, None if first else draft.spec.nodes), say, patience)
         action = claim(found, attempt)
@@ -44,7 +46,8 @@ async def take_slot(
         with contextlib.suppress(Conflict, Superseded):
             if found and action == "adopt" and not await _is_doomed(backend, found):
                 return await _adopt(backend, found, draft, say)
-            check(draft)
+            if not first:
+                check(draft)
             await patiently(lambda: backend.check(draft, say), say, patience)
             previous = found and await _retire(Job(backend, found, say), storage, draft.spec.start_timeout)
             return await _submit(backend, draft, previous, say)

@@ -55,7 +55,7 @@ def test_it_fails_at_once_and_for_good(runner, site, arguments, message):
     assert task.diagnosis["cause"] == "bad_spec"
     assert isinstance(task.error, ScriptFailed)
     assert isinstance(task.error, AirflowFailException)
-    assert [file for file in site.state_dir.rglob("*") if file.is_file() and file.parent.name != "agents"] == []
+    assert not site.state_dir.exists()
 
 
 def test_a_secret_that_is_given_in_place_of_a_reference_is_not_repeated(runner, site):
