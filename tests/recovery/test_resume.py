@@ -18,8 +18,8 @@ PRELUDE = """
 
     def save(name, step=0):  # in the layout of torch.save
         with zipfile.ZipFile(f"{folder}/{name}", "w") as archive:
-            archive.writestr("a/data.pkl", b"N.")
-            archive.writestr("a/step", str(step))
+            archive.writestr(zipfile.ZipInfo("a/data.pkl"), b"N.")  # undated, so equal on every node
+            archive.writestr(zipfile.ZipInfo("a/step"), str(step))
 
     def break_down():
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
