@@ -1,5 +1,3 @@
-import sys
-
 import pytest
 
 from airflow_zernel import targets
@@ -60,7 +58,7 @@ def test_an_unused_image_is_mentioned(local):
 def test_the_plan_shows_the_job_and_touches_nothing(local, state):
     shown = local.backend.plan(new_record(args=["a b"], secrets={"KEY": "var:key"}, setup="one\ntwo"))
     rows = [" ".join(line.split()) for line in shown.splitlines()]
-    assert {"program: job.py 'a b'", "secrets: KEY", "setup: one", "two", f"python: {sys.executable}"} <= set(rows)
+    assert {"program: job.py 'a b'", "secrets: KEY", "setup: one", "two", "python: python3"} <= set(rows)
     assert not state.exists()
 
 

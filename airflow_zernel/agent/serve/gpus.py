@@ -91,9 +91,7 @@ class Gpus:
     def cards(self, allowed: list[int] | None, max_age: float = 0) -> list[Gpu]:
         if not shutil.which("nvidia-smi"):
             if allowed is None:
-                raise Declined(
-                    "nvidia-smi is not on the PATH. Install the driver or, over SSH, set gpus=."
-                )
+                raise Declined("nvidia-smi is not on the PATH. Install the driver or, over SSH, set gpus=.")
             return [Gpu(number, None, busy=False) for number in allowed]
         oldest = time.monotonic() - max_age
         with self._asking:
