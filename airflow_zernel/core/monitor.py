@@ -15,7 +15,7 @@ from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.relay import Relay
-from airflow_zernel.core.tasks import see_through
+from airflow_zernel.core.tasks import cancel_all, see_through
 
 # A watcher that dies repeats what it logged since it last saved its cursor.
 CURSOR_INTERVAL = 8.0
@@ -95,9 +95,7 @@ class _Watch:
             await see_through(self._save_cursor_on_the_way_out())
             raise
         finally:
-            for helper in helpers:
-                helper.cancel()
-            await asyncio.gather(*helpers, return_exceptions=True)
+            await cancel_all(helpers)
 
     def _is_current(self) -> bool:
         record = self._job.record

@@ -1,10 +1,10 @@
-"""Finish a piece of work in a task that is being cancelled."""
+"""End asyncio tasks in good order."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Coroutine
+from collections.abc import Collection, Coroutine
 from typing import Any
 
 
@@ -16,3 +16,10 @@ async def see_through(work: Coroutine[Any, Any, object]) -> None:
             await asyncio.wait([task])
     if not task.cancelled():  # as it is when the whole event loop shuts down
         task.result()
+
+
+async def cancel_all(tasks: Collection[asyncio.Task[Any]]) -> None:
+    """Return once they have all unwound, whatever they raise."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)

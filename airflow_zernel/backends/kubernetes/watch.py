@@ -21,6 +21,7 @@ from airflow_zernel.backends.kubernetes.waiting import Explanations
 from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.facts import Lines, Node, Snapshot
 from airflow_zernel.core.record import Stop
+from airflow_zernel.core.tasks import cancel_all
 
 # Controllers work from caches, so what they say of a job in its first seconds may not be true.
 SETTLING = 5
@@ -279,11 +280,8 @@ class Watch:
         self._timer = loop.call_later(seconds + 0.01, self._changed)
 
     async def _close(self) -> None:
-        tasks = [task for _, _, task in self._followers.values()]
-        for task in tasks:
-            task.cancel()
         try:
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_all([task for _, _, task in self._followers.values()])
         finally:
             await self._why.close()
 

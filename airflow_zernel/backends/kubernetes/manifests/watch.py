@@ -23,6 +23,7 @@ from airflow_zernel.backends.kubernetes.watch import RECHECK, SETTLING, UNFOLLOW
 from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.facts import Fault, Lines, Node, Snapshot
 from airflow_zernel.core.record import Mark
+from airflow_zernel.core.tasks import cancel_all
 
 # Each has an entry in the record's cursor, and the record has to fit a ConfigMap.
 MOST_STREAMS = 3000
@@ -239,10 +240,7 @@ class Watch:
             self._timer = loop.call_later(pause + 0.01, self._changed)
 
     async def _close(self) -> None:
-        tasks = [task for _, task in self._outputs.values()]
-        for task in tasks:
-            task.cancel()
         try:
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_all([task for _, task in self._outputs.values()])
         finally:
             await self._hints.close()
