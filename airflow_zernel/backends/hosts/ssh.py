@@ -63,7 +63,9 @@ class SSHRoute:
             stack.callback(connection.abort)
             try:
                 # Any login shell can run one bare word. The rest goes to its standard input.
-                process = await connection.create_process("/bin/sh", encoding=None, request_pty=False)
+                process: asyncssh.SSHClientProcess[bytes] = await connection.create_process(
+                    "/bin/sh", encoding=None, request_pty=False
+                )
             except (asyncssh.Error, OSError) as error:
                 raise Unreachable(f"no session could be opened: {error}") from None
             return Shell(process.stdin.write, _Stream(process.stdout), _Stream(process.stderr), stack.pop_all().aclose)
