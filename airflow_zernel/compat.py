@@ -48,6 +48,7 @@ __all__ = [
     "conf",
     "dag_bag",
     "redact",
+    "stats",
 ]
 
 
@@ -58,3 +59,12 @@ def dag_bag(bundle: Any) -> Any:
     except ImportError:  # 3.1
         return importlib.import_module("airflow.models.dagbag").DagBag(bundle.path, bundle_path=bundle.path)
     return BundleDagBag(dag_folder=bundle.path, bundle_path=bundle.path, bundle_name=bundle.name)
+
+
+def stats() -> Any:
+    """Airflow's client for StatsD or OpenTelemetry."""
+    try:
+        from airflow.sdk.observability.stats import Stats
+    except ImportError:  # 3.1
+        from airflow.stats import Stats
+    return Stats

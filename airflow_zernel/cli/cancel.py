@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from airflow_zernel.cli import jobs
 from airflow_zernel.cli.output import claim_stdout, show, tell
-from airflow_zernel.core.errors import Unreachable
 
 if TYPE_CHECKING:
     from airflow_zernel.core.job import Job
@@ -39,7 +37,7 @@ def run(arguments: Namespace) -> int:
 
 
 async def end(job: Job, why: str, *, force: bool = False) -> None:
-    from airflow_zernel.core.monitor import Monitor
+    from airflow_zernel.core.halting import halt
     from airflow_zernel.core.record import Diagnosis, Verdict
     from airflow_zernel.runtime.targets import storage
 
@@ -49,11 +47,5 @@ async def end(job: Job, why: str, *, force: bool = False) -> None:
     if force:
         await job.order_stop(reason)
         await job.update(lambda record: record.but(verdict=record.verdict or Verdict(at=time.time(), diagnosis=reason)))
-    try:
-        await asyncio.wait_for(Monitor(job, storage).halt(reason), job.record.longest_stop)
-    except asyncio.TimeoutError:
-        raise Unreachable(
-            f"{job.record.name} was told to stop, but its nodes have not confirmed it. "
-            "If they are off for good, use `airflow-zernel cancel --force`."
-        ) from None
+    await halt(job, reason, storage)
     await job.clean_up()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import secrets
 import time
@@ -14,9 +13,10 @@ from airflow_zernel.core.backend import Backend, Say
 from airflow_zernel.core.bundle import Bundle
 from airflow_zernel.core.claim import claim
 from airflow_zernel.core.diagnosis import is_troubled
-from airflow_zernel.core.errors import Conflict, Superseded, Unreachable
+from airflow_zernel.core.errors import Conflict, Superseded
+from airflow_zernel.core.halting import halt
 from airflow_zernel.core.job import Job, patiently
-from airflow_zernel.core.monitor import Monitor, glance
+from airflow_zernel.core.monitor import glance
 from airflow_zernel.core.record import Diagnosis, Record
 
 # A target that has never answered may be a typing mistake, so it gets less time than one that holds a job.
@@ -120,13 +120,7 @@ async def _adopt(backend: Backend, found: Record, draft: Record, say: Say) -> Jo
 async def _retire(job: Job, storage: Storage | None, patience: float) -> Record:
     if not job.record.verdict:
         job.say(f"Stopping job {job.record.name} of try {job.record.owner.try_number} before starting a new one.")
-    try:
-        await asyncio.wait_for(Monitor(job, storage).halt(REPLACED), patience + job.record.longest_stop)
-    except asyncio.TimeoutError:
-        raise Unreachable(
-            f"Job {job.record.name} may still be running, so no new one was started. Bring its nodes back, or, if they "
-            f"are off for good, run: airflow-zernel cancel --force {job.record.slot}"
-        ) from None
+    await halt(job, REPLACED, storage, patience=patience)
     await job.remove()
     return job.record
 

@@ -1,1 +1,1 @@
-"""Credentials, read from the stock connection types."""
+"""What a DAG can do with a connection, besides training."""

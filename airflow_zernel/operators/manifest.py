@@ -86,12 +86,12 @@ class ZernelManifestOperator(JobOperator):
         return Spec.from_arguments({**given, "manifest": reading.manifest, "nodes": reading.pods}), {}
 
     def _backend(self) -> Backend:
-        from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
+        from airflow_zernel.runtime.clusters import Cluster
         from airflow_zernel.runtime.secrets import connection
 
         reading = self._read()
         connection("conn_id", self.conn_id)
-        backend = ZernelKubernetesHook(self.conn_id).place(reading.namespace)
+        backend = Cluster(self.conn_id).place(reading.namespace)
         backend.companions = reading.companions
         return backend
 

@@ -6,9 +6,8 @@ import asyncio
 import contextlib
 
 from airflow_zernel.core.backend import Backend, Say
-from airflow_zernel.core.errors import Unreachable
+from airflow_zernel.core.halting import halt
 from airflow_zernel.core.job import Job
-from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.runtime import onlooker, targets
 
@@ -22,7 +21,7 @@ async def cancel(backend: Backend, name: str, why: str, say: Say) -> Record:
         if job.record.verdict:
             say(f"Job {name} has ended already: {job.record.state}.")
         else:
-            await _halt(job, await _own_failure(job) or Diagnosis(cause="cancelled", message=why))
+            await halt(job, await _own_failure(job) or Diagnosis(cause="cancelled", message=why), targets.storage)
         await asyncio.wait_for(job.clean_up(), CONTACT_PATIENCE)
         return job.record
     finally:
@@ -35,13 +34,3 @@ async def _own_failure(job: Job) -> Diagnosis | None:
         async with contextlib.aclosing(onlooker.sightings(job.backend, job.record.slot, job.say)) as sightings:
             return (await asyncio.wait_for(anext(sightings), LOOK_PATIENCE)).diagnosis
     return None
-
-
-async def _halt(job: Job, reason: Diagnosis) -> None:
-    try:
-        await asyncio.wait_for(Monitor(job, targets.storage).halt(reason), job.record.longest_stop)
-    except asyncio.TimeoutError:
-        raise Unreachable(
-            f"Job {job.record.name} was told to stop, but its nodes have not confirmed it. Bring them back, or, if "
-            f"they are off for good, run: airflow-zernel cancel --force {job.record.slot}"
-        ) from None

@@ -6,12 +6,13 @@ import asyncio
 import re
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from airflow.sdk import Asset, BaseHook
 from airflow.sdk.definitions.asset import AssetRef
 
+from airflow_zernel import compat
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.links import DASHBOARD, is_web_address
@@ -82,18 +83,10 @@ def dashboard_url(pattern: str, record: Record) -> str:
 
 
 def _emit_metrics(record: Record) -> None:
-    stats, task = _stats(), record.task
+    stats, task = compat.stats(), record.task
     tags = {"dag_id": task.dag_id, "task_id": task.task_id, "target": record.target["type"], "state": record.state}
     # As Airflow does, once more with the task in the name, for a StatsD that drops tags.
     for suffix in ("", f".{task.dag_id}.{task.task_id}"):
         stats.timing(f"zernel.queue_time{suffix}", timedelta(seconds=record.seconds.queued), tags=tags)
         stats.incr(f"zernel.restarts{suffix}", len(record.restarts), tags=tags)
         stats.gauge(f"zernel.gpu_hours{suffix}", record.gpu_hours, tags=tags)
-
-
-def _stats() -> Any:
-    try:
-        from airflow.sdk.observability.stats import Stats
-    except ImportError:  # 3.1
-        from airflow.stats import Stats
-    return Stats

@@ -16,6 +16,7 @@ from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.claim import claim
 from airflow_zernel.core.decide import EXECUTION_TIMEOUT
 from airflow_zernel.core.errors import BadSpec, Refused, Superseded, ZernelError
+from airflow_zernel.core.halting import halt
 from airflow_zernel.core.identity import Task
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.monitor import Monitor
@@ -99,16 +100,13 @@ class Shift:
             self._publicity.show(job.record)
             if self._operator.deferrable is not False and job.record.target["type"] != "local":
                 self._defer(job.record)
-            self._loop.run(self._monitor(job).follow())
+            self._loop.run(Monitor(job, targets.storage, self._publicity.board).follow())
 
         self._clean_up(job)
         self._publicity.conclude(job.record)
         if job.record.verdict.diagnosis:
             raise self._failure(job.record.verdict.diagnosis)
         return outcome.summary(job.record)
-
-    def _monitor(self, job: Job) -> Monitor:
-        return Monitor(job, targets.storage, self._publicity.board)
 
     def _defer(self, record: Record) -> None:
         # Airflow would refuse to defer a task that was stopped meanwhile, and then call none of our code.
@@ -175,8 +173,8 @@ class Shift:
     def _halt(self, job: Job, reason: Diagnosis) -> None:
         self._say(f"Stopping job {job.record.name}. {reason.message}")
         try:
-            self._loop.run(self._monitor(job).halt(reason), timeout=job.record.longest_stop)
-        except (ZernelError, asyncio.TimeoutError) as error:
+            self._loop.run(halt(job, reason, targets.storage, self._publicity.board))
+        except ZernelError as error:
             self._say(f"WARNING: the stop is not confirmed. Check with `airflow-zernel list`. {error}")
         else:
             self._clean_up(job)

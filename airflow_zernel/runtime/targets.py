@@ -22,13 +22,13 @@ def backend_for(target: Any, dag_folder: Path | None = None) -> Backend:
 
             return local_backend(target)
         if kind == "ssh":
-            from airflow_zernel.hooks.ssh import ZernelSSHHook
+            from airflow_zernel.runtime.pools import pool_backend
 
-            return ZernelSSHHook(target.get("conn_id", "ssh_default")).backend(target)
+            return pool_backend(target.get("conn_id", "ssh_default"), target)
         if kind == "kubernetes":
-            from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
+            from airflow_zernel.runtime.clusters import Cluster
 
-            return ZernelKubernetesHook(target.get("conn_id", "kubernetes_default")).backend(target, dag_folder)
+            return Cluster(target.get("conn_id", "kubernetes_default")).backend(target, dag_folder)
     except AirflowNotFoundException as error:
         for conn_id in filter(None, (target.get("conn_id"), target.get("jump_conn_id"))):
             if conn_id in str(error):

@@ -64,11 +64,11 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
     def poke(self, context: Context) -> PokeReturnValue:
         from airflow_zernel.backends.kubernetes.phases import look
         from airflow_zernel.core.errors import BadSpec
-        from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
+        from airflow_zernel.runtime.clusters import Cluster
 
         question = self._question()
         try:
-            answer = ZernelKubernetesHook(self.conn_id).run(self.namespace, lambda backend: look(backend, question))
+            answer = Cluster(self.conn_id).run(self.namespace, lambda backend: look(backend, question))
         except BadSpec as error:
             raise AirflowFailException(str(error)) from None
         return self._conclude(*answer)

@@ -47,6 +47,6 @@ class ZernelPodPhaseTrigger(BaseTrigger):
         return answer._asdict()
 
     def _backend(self) -> KubernetesBackend:
-        from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
+        from airflow_zernel.runtime.clusters import Cluster
 
-        return ZernelKubernetesHook(self.conn_id).place(self.namespace)
+        return Cluster(self.conn_id).place(self.namespace)

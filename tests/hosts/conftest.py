@@ -9,7 +9,7 @@ import pytest
 from airflow_zernel import targets
 from airflow_zernel.backends.hosts import local_backend
 from airflow_zernel.core.errors import ZernelError
-from airflow_zernel.hooks.ssh import ZernelSSHHook
+from airflow_zernel.runtime.pools import pool_backend
 from tests.hosts.accounts import Account, Sshd
 from tests.hosts.driving import Driver
 
@@ -75,7 +75,7 @@ def pool(new_account, new_sshd, drive, hosts, connection, state_dir):
     def make(login=None, **target):
         conn_id = connection(**{**hosts.connection(), **(login or {})})
         defaults = {"hosts": hosts.names[:3], "python": hosts.python, "state_dir": state_dir}
-        return drive(ZernelSSHHook(conn_id).backend(targets.ssh(conn_id, **{**defaults, **target})))
+        return drive(pool_backend(conn_id, targets.ssh(conn_id, **{**defaults, **target})))
 
     return make
 

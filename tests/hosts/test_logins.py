@@ -12,6 +12,7 @@ import pytest
 from airflow_zernel import targets
 from airflow_zernel.core.errors import BadSpec, Refused, Unreachable
 from airflow_zernel.hooks.ssh import ZernelSSHHook
+from airflow_zernel.runtime.pools import pool_backend
 from tests.hosts.accounts import add_program
 from tests.hosts.driving import HOLD, new_record
 from tests.support.commands import run_command
@@ -186,18 +187,18 @@ def test_the_connection_s_algorithms_are_obeyed(gpu1, new_sshd, hosts):
 def test_a_bad_connection_is_refused_before_any_contact(connection, extra, message):
     conn_id = connection(host="localhost", extra=extra)
     with pytest.raises(Refused, match=f"Connection {conn_id}: .*{message}"):
-        ZernelSSHHook(conn_id).backend(targets.ssh())
+        pool_backend(conn_id, targets.ssh())
 
 
 def test_the_hosts_default_to_the_connection_s_and_a_hostfile_is_read_once(connection, tmp_path):
-    assert ZernelSSHHook(connection(host="localhost")).backend({}).target["hosts"] == ["localhost"]
-    hook = ZernelSSHHook(connection(password="hunter2-hunter2"))
+    assert pool_backend(connection(host="localhost"), {}).target["hosts"] == ["localhost"]
+    conn_id = connection(password="hunter2-hunter2")
     with pytest.raises(BadSpec, match="give hosts or hostfile"):
-        hook.backend({})
+        pool_backend(conn_id, {})
     (tmp_path / "hostfile").write_text("gpu[1-2] slots=8")
-    target = hook.backend(targets.ssh(hostfile=tmp_path / "hostfile")).target
+    target = pool_backend(conn_id, targets.ssh(hostfile=tmp_path / "hostfile")).target
     (tmp_path / "hostfile").unlink()
-    assert hook.backend(json.loads(json.dumps(target))).target == target
+    assert pool_backend(conn_id, json.loads(json.dumps(target))).target == target
     assert target["hosts"] == ["gpu1", "gpu2"]
     assert "hunter2" not in str(target)
 
@@ -207,8 +208,8 @@ def test_the_hook_needs_neither_the_ssh_provider_nor_paramiko_and_masks_its_secr
     script = f"""if True:
         import sys
         from airflow.sdk._shared.secrets_masker import redact
-        from airflow_zernel.hooks.ssh import ZernelSSHHook
-        ZernelSSHHook({conn_id!r}).backend({{}})
+        from airflow_zernel.runtime.pools import pool_backend
+        pool_backend({conn_id!r}, {{}})
         print(redact("it is open-sesame"), sys.modules.keys() & {{"paramiko", "airflow.providers.ssh.hooks.ssh"}})
     """
     printed = run_command(sys.executable, "-c", script)
@@ -230,7 +231,7 @@ def test_a_name_that_does_not_exist_is_refused_and_a_resolver_s_outage_is_not(
         raise socket.gaierror(code, "no")
 
     monkeypatch.setattr(socket, "getaddrinfo", fail)
-    driver = drive(ZernelSSHHook(connection(host="typo.invalid")).backend({}))
+    driver = drive(pool_backend(connection(host="typo.invalid"), {}))
     with pytest.raises(error, match=r"the name typo\.invalid does not resolve"):
         driver.read("slot")
 
@@ -327,7 +328,7 @@ def test_a_host_that_has_worked_and_then_refuses_is_waited_for(pool, account, ho
 def test_a_job_can_still_write_when_its_event_loop_shuts_down(connection, hosts, state_dir, jump):
     conn_id, written = connection(**hosts.connection()), []
     target = targets.ssh(conn_id, hosts="gpu2", state_dir=state_dir, jump_conn_id=conn_id if jump else None)
-    backend = ZernelSSHHook(conn_id).backend(target)
+    backend = pool_backend(conn_id, target)
 
     async def trigger(record):
         try:

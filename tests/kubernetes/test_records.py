@@ -7,11 +7,12 @@ import pytest
 from airflow_zernel.core.errors import Conflict, Refused
 from airflow_zernel.core.record import RETENTION, Verdict
 from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
+from airflow_zernel.runtime.clusters import Cluster
 from tests.kubernetes.offline import draft
 
 
 def with_backend(ns, action):
-    return ZernelKubernetesHook(ns.conn_id).run(None, action)
+    return Cluster(ns.conn_id).run(None, action)
 
 
 def test_a_record_is_written_and_forgotten_only_by_whoever_read_it_last(ns):
@@ -69,7 +70,7 @@ def test_the_connection_test_needs_a_working_login(ns):
 
 def test_a_kubeconfig_that_is_missing_or_broken_is_named_and_never_quoted(runner, tmp_path):
     def load(**extra):
-        return ZernelKubernetesHook(runner.add_connection("broken", "kubernetes", extra)).credentials().load()
+        return Cluster(runner.add_connection("broken", "kubernetes", extra)).credentials().load()
 
     with pytest.raises(Refused, match=f"{tmp_path}/config of the connection broken does not exist"):
         load(kube_config_path=f"{tmp_path}/config")
@@ -86,11 +87,7 @@ def test_two_connections_do_not_share_a_configuration(runner):
             "clusters": [{"name": "it", "cluster": {"server": f"https://{name}.invalid"}}],
             "users": [{"name": "it", "user": {"token": name}}],
         }
-        return (
-            ZernelKubernetesHook(runner.add_connection(name, "kubernetes", {"kube_config": kubeconfig}))
-            .credentials()
-            .load()
-        )
+        return Cluster(runner.add_connection(name, "kubernetes", {"kube_config": kubeconfig})).credentials().load()
 
     first, second = load("first"), load("second")
     assert (first.host, second.host) == ("https://first.invalid", "https://second.invalid")

@@ -7,7 +7,7 @@ import yaml
 
 from airflow_zernel.backends.kubernetes.trainjob import TrainJob
 from airflow_zernel.core.errors import BadSpec, Unreachable
-from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
+from airflow_zernel.runtime.clusters import Cluster
 from tests.kubernetes.crds import install_copy
 from tests.kubernetes.namespaces import kinds
 from tests.kubernetes.offline import draft, manifests
@@ -42,7 +42,7 @@ def check(ns, monkeypatch):
                 return None
             return yaml.safe_load(backend.plan(record)), "\n".join(warnings)
 
-        return wait_until(lambda: ZernelKubernetesHook(ns.cluster.conn_id).run(ns.name, attempt), "the schema")
+        return wait_until(lambda: Cluster(ns.cluster.conn_id).run(ns.name, attempt), "the schema")
 
     return check
 

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from airflow_zernel import ZernelKubernetesHook, ZernelManifestOperator
+from airflow_zernel import ZernelManifestOperator
 from airflow_zernel.backends.kubernetes.manifests.foreign import watch_object
 from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, find
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.runtime.clusters import Cluster
 from tests.kubernetes.crds import install_copy
 from tests.kubernetes.namespaces import Namespace
 from tests.manifests.place import FOREVER, GATED, document
@@ -214,7 +215,7 @@ def test_any_other_kind_is_followed_as_the_user_says(place, phase, script):
 
 def test_a_job_that_something_else_started_can_be_watched(place):
     async def states(kind):
-        backend, seen = ZernelKubernetesHook(place.cluster.conn_id).place(place.name), []
+        backend, seen = Cluster(place.cluster.conn_id).place(place.name), []
         try:
             async with aclosing(watch_object(backend, kind, "mine")) as changes:
                 async for state, reason in changes:

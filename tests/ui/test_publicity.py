@@ -59,11 +59,10 @@ def test_a_downstream_dag_starts_with_the_checkpoint_and_the_metrics(airflow, si
 
 
 def test_a_job_that_has_ended_is_counted_in_airflows_metrics(runner, site, monkeypatch):
-    from airflow_zernel.runtime import publicity
 
     sent = {}
     for kind in ("timing", "incr", "gauge"):
-        monkeypatch.setattr(publicity._stats(), kind, lambda name, value, tags: sent.update({name: (value, tags)}))
+        monkeypatch.setattr(compat.stats(), kind, lambda name, value, tags: sent.update({name: (value, tags)}))
 
     returned = runner.run(command="true", **site.arguments()).value
 
@@ -77,6 +76,7 @@ def test_a_dag_file_and_the_plugin_load_no_client_library_and_no_web_framework()
     program = """
 import sys, airflow.sdk, airflow.plugins_manager
 before = set(sys.modules)
+from airflow_zernel import compat
 from airflow_zernel import ZernelCancelOperator, ZernelJobSensor
 import airflow_zernel.decorators.train, airflow_zernel.ui.plugin
 print("loaded", *sorted(set(sys.modules) - before))
