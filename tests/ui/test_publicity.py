@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+from airflow_zernel import compat
 from tests.support.waiting import wait_until
 
 
@@ -76,7 +77,6 @@ def test_a_dag_file_and_the_plugin_load_no_client_library_and_no_web_framework()
     program = """
 import sys, airflow.sdk, airflow.plugins_manager
 before = set(sys.modules)
-from airflow_zernel import compat
 from airflow_zernel import ZernelCancelOperator, ZernelJobSensor
 import airflow_zernel.decorators.train, airflow_zernel.ui.plugin
 print("loaded", *sorted(set(sys.modules) - before))
