@@ -6,7 +6,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from airflow_zernel import targets, training
+    from airflow_zernel import exceptions, targets, training
     from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
     from airflow_zernel.hooks.ssh import ZernelSSHHook
     from airflow_zernel.operators.cancel import ZernelCancelOperator
@@ -23,6 +23,7 @@ __all__ = [
     "ZernelPodPhaseSensor",
     "ZernelSSHHook",
     "ZernelTrainOperator",
+    "exceptions",
     "targets",
     "training",
 ]
@@ -40,6 +41,7 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+    module = importlib.import_module(f"{__name__}.{_MODULES.get(name, name)}")
+    return getattr(module, name) if name in _MODULES else module

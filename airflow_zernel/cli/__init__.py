@@ -14,13 +14,17 @@ from airflow_zernel.provider import VERSION
 COMMANDS = {"plan": plan, "list": listing, "logs": logs, "cancel": cancel, "gc": gc, "doctor": doctor}
 
 
-def main(words: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="airflow-zernel", description="See and manage training jobs.")
     parser.add_argument("--version", action="version", version=VERSION)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         command.add_arguments(commands.add_parser(name, help=command.__doc__, description=command.__doc__))
-    arguments = parser.parse_args(words)
+    return parser
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    arguments = make_parser().parse_args(words)
 
     # Outside a task, this is what lets the Task SDK read connections and Variables from the database.
     os.environ["_AIRFLOW_PROCESS_CONTEXT"] = "server"
