@@ -1,0 +1,82 @@
+"""The manual names all that is public, and its links and limits hold."""
+
+import re
+
+import pytest
+
+from airflow_zernel.agent import layouts, output, progress, workspace
+from airflow_zernel.backends.hosts import hostfile
+from airflow_zernel.backends.kubernetes import documents, shipping, template
+from airflow_zernel.core import archive, diagnosis, relay, signatures, spec
+from tests.docs.pages import PAGES, ROOT, prose, sections
+from tests.support import public
+
+REFERENCE = ROOT / "docs/reference.md"
+LINK = re.compile(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)")
+
+
+def row(page, start):
+    [found] = [line for line in prose(page).splitlines() if line.startswith(f"| {start}")]
+    return found
+
+
+def names_in(text):
+    return set(re.findall(r"[\w-]+", " ".join(re.findall(r"`([^`]+)`", text))))
+
+
+@pytest.mark.parametrize("name", public.callables())
+def test_the_reference_lists_every_argument_and_leads_to_its_meaning(name):
+    arguments = {each.name for each in public.parameters(public.callables()[name])} - {"kwargs"}
+    if name == "ZernelTrainOperator":
+        table = re.findall(r"^\| (`.*?) \|", sections(REFERENCE)[name.lower()], re.MULTILINE)
+        assert names_in(" ".join(table)) == arguments
+    elif name.startswith("training."):
+        assert names_in(row(REFERENCE, f"`{name}(")) >= arguments
+    else:
+        _, _, listed, meaning, _ = row(REFERENCE, f"`{name}` ").split("|")
+        assert names_in(listed) == arguments
+        if name.startswith("targets.") or name.endswith(("Operator", "Sensor")):
+            [(page, anchor)] = LINK.findall(meaning)
+            assert names_in(sections(REFERENCE.with_name(page))[anchor]) >= arguments
+
+
+@pytest.mark.parametrize("command", public.commands())
+def test_the_reference_lists_every_flag(command):
+    flags = {action.option_strings[-1] for action in public.commands()[command] if action.option_strings}
+    assert names_in(sections(REFERENCE)["the-command"]) >= {command, *flags}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in LINK.findall(prose(page)):
+        target = page.parent / path if path else page
+        assert target.exists()
+        assert not anchor or anchor in sections(target), f"{path}#{anchor}"
+
+
+def test_the_readme_leads_to_every_page():
+    linked = {ROOT / path for path, _ in LINK.findall(prose(ROOT / "README.md"))}
+    assert set(PAGES) - linked == {ROOT / "README.md"}
+
+
+@pytest.mark.parametrize(
+    ("what", "figure"),
+    [
+        ("`code`, packed, on Kubernetes", f"{shipping.CODE_LIMIT >> 20} MiB"),
+        ("`args`", f"{spec.MAX_SPEC_BYTES >> 10} KiB"),
+        ("`secrets`", f"{shipping.CHUNK:,} bytes"),
+        ("`pod_template`", f"{template.MAX_BYTES >> 10} KiB"),
+        ("A manifest or", f"{documents.MAX_SIZE >> 20} MiB, and {documents.MAX_VALUES:,} values"),
+        ("Hosts in a pool", f"{hostfile.MOST_HOSTS:,}"),
+        ("`signatures_file`", f"{signatures.LARGEST_FILE >> 10} KiB"),
+        ("`result`", f"{workspace.LARGEST_RESULT >> 10} KiB"),
+        ("Metrics", f"{progress.MOST_METRICS} names"),
+        ("A line of output", f"{output.LONGEST_LINE:,} characters"),
+        ("The live log", f"{relay.CHARACTERS_PER_SECOND:,} characters"),
+        ("Output that waits", f"{archive.UNSAVED_BYTES >> 20} MiB"),
+        ("A diagnosis", f"{diagnosis.LONGEST_MESSAGE:,} characters"),
+        ("The search for checkpoints", f"{layouts.DEEPEST} folders deep, and {layouts.MOST_ENTRIES:,} entries"),
+    ],
+)
+def test_the_page_of_limits_has_the_figures_of_the_code(what, figure):
+    assert figure in row(ROOT / "docs/limits.md", what)
