@@ -9,6 +9,7 @@ import shlex
 import shutil
 import sys
 import tarfile
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -120,7 +121,8 @@ class Workspace:
         launcher = LAUNCHERS[self._plan.launcher]
         if launcher.module is None:
             return [sys.executable, ZIPAPP, "rank"]
-        flags = [*launcher.flags(self._plan, meeting), *self._plan.launcher_args]
+        # With the environment that `setup` left, which may say where a launcher keeps its settings.
+        flags = [*launcher.flags(replace(self._plan, env=self.env), meeting), *self._plan.launcher_args]
         return [self._python(), "-m", launcher.module, *flags, ZIPAPP, "rank"]
 
     def program(self) -> list[str]:
