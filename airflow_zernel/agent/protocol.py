@@ -8,13 +8,15 @@ A status is cumulative, so losing one loses nothing, and `n` lets a reader drop 
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypedDict
+import json
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 VERSION = 1
 
 # `succeeded` means that every rank of every node exited 0 untold. `failed`: the trouble began on this node.
 # `stopped`: it began elsewhere. Once a node says any of the three, none of its processes is left.
 State = Literal["preparing", "running", "stopping", "succeeded", "failed", "stopped"]
+STATES = get_args(State)
 ENDED = ("succeeded", "failed", "stopped")
 
 Reason = Literal[
@@ -78,3 +80,29 @@ class Status(TypedDict, total=False):
     stacks: dict[str, str]  # by rank, after a stall; empty for a rank that did not answer
     result: Any
     cut: bool  # parts were left out to fit a termination message
+
+
+class Event(NamedTuple):
+    first: int  # how many lines came before
+    tag: str
+    lines: list[str]
+    status: Status | None
+
+
+def decode(raw: bytes) -> Event | None:
+    """None for what is no event: an interpreter's complaint, a torn line, or another program's JSON."""
+    try:
+        fields = json.loads(raw)
+    except (ValueError, RecursionError):
+        return None
+    if not isinstance(fields, dict) or fields.get("v") != VERSION:
+        return None
+    first, tag, lines, status = fields.get("n"), fields.get("tag", ""), fields.get("lines", []), fields.get("status")
+    if not (isinstance(first, int) and first >= 0 and isinstance(tag, str) and isinstance(lines, list)):
+        return None
+    is_sound = all(isinstance(line, str) for line in lines) and (status is None or is_status(status))
+    return Event(first, tag, lines, status) if is_sound else None
+
+
+def is_status(value: object) -> bool:
+    return isinstance(value, dict) and value.get("state") in STATES
