@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+from airflow_zernel.core.causes import CAUSES
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.record import Diagnosis, Durations, Phase, Record, Restart, Verdict
 
-MACHINE_FAULTS = ("hardware", "driver", "network", "node_lost")
 MOST_AVOIDED = 16
 # A job whose steps and checkpoints we cannot see is taken to have saved something after this many seconds.
 BLIND_TRUST = 600.0
@@ -82,7 +82,7 @@ def _has_advanced(record: Record, snapshot: Snapshot) -> bool:
 
 
 def _avoid(record: Record, trouble: Restart | Diagnosis) -> Record:
-    if not trouble.host or trouble.cause not in MACHINE_FAULTS:
+    if not trouble.host or CAUSES[trouble.cause].remedy != "move":
         return record
     others = [host for host in record.avoid if host != trouble.host]
     return record.but(avoid=[*others, trouble.host][-MOST_AVOIDED:])

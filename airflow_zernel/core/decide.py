@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from airflow_zernel.core import accounts
+from airflow_zernel.core.causes import CAUSES
 from airflow_zernel.core.diagnosis import diagnose, is_troubled
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.record import Diagnosis, Record, Restart, Stop
@@ -14,9 +15,13 @@ from airflow_zernel.core.record import Diagnosis, Record, Restart, Stop
 RELAY_PATIENCE = 10.0
 # Covers a link's last heartbeat, and the killing that follows `stop_grace`.
 FENCE_MARGIN = 10.0
-HEALED = ("hardware", "driver", "network", "port_in_use", "node_lost")
 # Preemptions are free, so without this a job that never gets as far as a checkpoint would restart for ever.
 FRUITLESS_RESTARTS = 5
+EXECUTION_TIMEOUT = Diagnosis(
+    cause="timeout",
+    message="The task's execution_timeout has passed.",
+    advice="Raise execution_timeout. It counts time in a queue too, which run_timeout does not.",
+)
 
 
 @dataclass(frozen=True)
@@ -110,7 +115,7 @@ def _is_confirmed(record: Record, stop: Stop, snapshot: Snapshot, now: float) ->
 
 def _is_healed(record: Record, diagnosis: Diagnosis) -> bool:
     spec = record.spec
-    return spec.heals and diagnosis.cause in (*HEALED, "preempted") and diagnosis.cause not in spec.no_retry_on
+    return spec.heals and CAUSES[diagnosis.cause].remedy != "retry" and diagnosis.cause not in spec.no_retry_on
 
 
 def _objection(record: Record, restart: Restart, snapshot: Snapshot) -> str | None:
@@ -146,10 +151,3 @@ def _overdue(record: Record, snapshot: Snapshot, now: float) -> Diagnosis | None
             advice="See above for what the nodes were doing, and raise start_timeout if they only need longer.",
         )
     return None
-
-
-EXECUTION_TIMEOUT = Diagnosis(
-    cause="timeout",
-    message="The task's execution_timeout has passed.",
-    advice="Raise execution_timeout. It counts time in a queue too, which run_timeout does not.",
-)

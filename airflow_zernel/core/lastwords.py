@@ -9,9 +9,11 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from airflow_zernel.agent.reading import COLOUR
 from airflow_zernel.core.signatures import Signature
+from airflow_zernel.core.spec import Cause
 
 PREFIX = re.compile(r"\[rank(\d+)\]: ?")  # torch.distributed puts it before each line of a traceback
 HEADER = re.compile(r"Traceback \(most recent call last\):$")
@@ -34,9 +36,12 @@ class LastWords:
     is_traceback: bool = False
 
     @property
+    def cause(self) -> Cause | None:
+        return self.signature.cause if self.signature and self.signature.cause != "echo" else None
+
+    @property
     def is_secondary(self) -> bool:
-        """Whether a failure elsewhere would explain it."""
-        return self.signature is not None and self.signature.cause in ("echo", "network")
+        return self.signature is not None and self.signature.is_secondary
 
 
 @dataclass
@@ -49,7 +54,7 @@ class _Traceback:
     lines: list[str] = field(default_factory=list)
     messages: list[list[str]] = field(default_factory=lambda: [[]])  # a list for each error that stands by itself
     headlines: list[str] = field(default_factory=list)  # each exception's first line
-    state: str = "frames"  # then "message", and "chained" if another is to follow
+    state: Literal["frames", "message", "chained"] = "frames"  # "chained": another is to follow
 
     @property
     def headline(self) -> str:
@@ -67,10 +72,10 @@ def read(tail: Sequence[str], signatures: Sequence[Signature], *, crashed: bool 
         words = _read_traceback(tracebacks[-1], signatures)
     else:
         words = _read_plain(bare, signatures, 4 * PLAIN_LINES if crashed else PLAIN_LINES)
-    if words.is_secondary:  # NCCL gives its reason in a warning, and then raises something vague
+    if words.signature and not words.signature.is_telling:  # NCCL warns of its reason, and raises something vague
         warnings = [line for line in bare if "NCCL WARN" in line]
         reason = _match(warnings, signatures)
-        if reason and reason[0].cause not in ("echo", "network"):
+        if reason and reason[0].is_telling:
             return replace(words, signature=reason[0], headline=reason[1])
     return words
 
@@ -92,8 +97,7 @@ def _read_traceback(traceback: _Traceback, signatures: Sequence[Signature]) -> L
     messages = [line for message in traceback.messages for line in message]
     # What follows an exception's first line may be anyone's, such as an exit handler that has lost its own connection.
     own = [line for line in traceback.messages[0] if line in traceback.headlines or line.startswith("nccl")]
-    primary = [signature for signature in signatures if signature.cause not in ("echo", "network")]
-    found = _match(messages, primary) or _match(own, signatures)
+    found = _match(messages, [signature for signature in signatures if signature.is_telling]) or _match(own, signatures)
     signature, headline = found or (None, traceback.headline)
     return LastWords(traceback.lines, signature, headline, traceback.rank, is_traceback=True)
 
@@ -135,7 +139,8 @@ def _extend(traceback: _Traceback, line: str, at: int) -> bool:
     """Return whether the line still belongs to it."""
     if line in (CAUSED, WHILE_HANDLING):
         traceback.state = "chained"
-        traceback.messages += [[]] * (line == WHILE_HANDLING)
+        if line == WHILE_HANDLING:
+            traceback.messages.append([])
     elif line.startswith((" ", "Original Traceback")) or not line:
         return traceback.state != "message" or at - traceback.at <= 2 * AFTERWORD
     elif traceback.state == "frames":

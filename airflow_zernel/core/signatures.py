@@ -18,6 +18,12 @@ from airflow_zernel.core.spec import Cause
 LARGEST_FILE = 64 * 1024  # each job's record carries a copy
 
 
+def _quoted(pattern: object) -> object:
+    if not isinstance(pattern, str):
+        raise ValueError("should be in single quotes, or YAML does not read it as text")
+    return pattern
+
+
 def _checked(pattern: str) -> str:
     try:
         if re.search(pattern, ""):
@@ -30,11 +36,20 @@ def _checked(pattern: str) -> str:
 class Signature(Model):
     cause: Literal[Cause, "echo"]
     patterns: Annotated[
-        list[Annotated[str, AfterValidator(_checked)]],
+        list[Annotated[str, BeforeValidator(_quoted), AfterValidator(_checked)]],
         Field(min_length=1),
         BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     ]
     advice: str = ""
+
+    @property
+    def is_secondary(self) -> bool:
+        """Whether a failure elsewhere would explain it."""
+        return self.cause in ("echo", "network")
+
+    @property
+    def is_telling(self) -> bool:
+        return self.cause != "unknown" and not self.is_secondary
 
     def find(self, lines: Sequence[str]) -> str | None:
         """The last line that matches."""

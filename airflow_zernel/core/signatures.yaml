@@ -24,6 +24,7 @@
     - 'CUDA error: out of memory'
     - Cuda failure (2 )?'out of memory'
     - CUBLAS_STATUS_ALLOC_FAILED
+    - 'RESOURCE_EXHAUSTED: Out of memory'  # JAX
 
 # Before disk_full, since exhausted shared memory says "No space left on device" too.
 - cause: shared_memory
@@ -80,6 +81,9 @@
     - DistNetworkError
     - DistStoreError
     - Timed out waiting \d+ms for (send|recv) operation
+    - connectFullMesh failed
+    - NCCL communicator was aborted
+    - Invalid access of peer GPU memory over nvlink
 
 # An echo is never the cause: it says that another rank has gone.
 - cause: echo
@@ -90,3 +94,14 @@
     - ncclRemoteError
     - Broken pipe
     - ChildFailedError
+
+# A script and a machine can both cause these, so the script is not blamed.
+- cause: unknown
+  patterns:
+    - 'CUDA error: (unspecified launch failure|unknown error)'
+    - CUDA unknown error
+    - CUDA-capable device.* busy or unavailable
+    - No CUDA GPUs are available
+    - nccl(UnhandledCuda|Internal)Error
+  advice: >-
+    The script or the machine may be at fault. See nvidia-smi and the kernel's log there, and try another machine.

@@ -8,26 +8,15 @@ from typing import Any
 
 from airflow_zernel import exceptions
 from airflow_zernel.compat import AirflowFailException
-from airflow_zernel.core.advice import ADVICE
+from airflow_zernel.core.causes import CAUSES
 from airflow_zernel.core.errors import BadSpec, Superseded, Unreachable
 from airflow_zernel.core.record import Diagnosis, Record
 
-SCRIPT_CAUSES = frozenset(
-    {"user_error", "import_error", "gpu_out_of_memory", "host_out_of_memory", "shared_memory", "diverged", "bad_spec"}
-)
-INFRASTRUCTURE_CAUSES = frozenset(
-    {
-        "disk_full",
-        "hardware",
-        "driver",
-        "network",
-        "port_in_use",
-        "node_lost",
-        "preempted",
-        "image_pull",
-        "unschedulable",
-    }
-)
+EXCEPTIONS: dict[str, type[exceptions.TrainingFailed]] = {
+    "script": exceptions.ScriptFailed,
+    "infrastructure": exceptions.InfrastructureFailed,
+    "nobody": exceptions.TrainingFailed,
+}
 
 
 def summary(record: Record) -> dict[str, Any]:
@@ -71,13 +60,8 @@ def explain(error: Exception) -> Diagnosis:
 
 
 def failure(diagnosis: Diagnosis, no_retry_on: Collection[str]) -> exceptions.TrainingFailed:
-    diagnosis = diagnosis.but(advice=diagnosis.advice or ADVICE[diagnosis.cause])
-    kind: Any = exceptions.TrainingFailed
-    if diagnosis.cause in SCRIPT_CAUSES:
-        kind = exceptions.ScriptFailed
-    elif diagnosis.cause in INFRASTRUCTURE_CAUSES:
-        kind = exceptions.InfrastructureFailed
+    treatment = CAUSES[diagnosis.cause]
+    diagnosis, kind = diagnosis.but(advice=diagnosis.advice or treatment.advice), EXCEPTIONS[treatment.blame]
     if diagnosis.cause in no_retry_on:  # Airflow skips the retries of an exception that is also of this type
         kind = type(kind.__name__, (kind, AirflowFailException), {"__module__": kind.__module__})
-    error: exceptions.TrainingFailed = kind(str(diagnosis), storable(diagnosis.model_dump()))
-    return error
+    return kind(str(diagnosis), storable(diagnosis.model_dump()))

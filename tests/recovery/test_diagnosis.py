@@ -4,7 +4,7 @@ import pytest
 
 from airflow_zernel import exceptions
 from airflow_zernel.core import signatures
-from airflow_zernel.core.advice import ADVICE
+from airflow_zernel.core.causes import CAUSES
 from airflow_zernel.core.diagnosis import diagnose
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.facts import Fault
@@ -58,6 +58,10 @@ LAST_WORDS = [
     ("host_out_of_memory", traceback("numpy._core._exceptions._ArrayMemoryError: Unable to allocate 1 TiB")),
     ("user_error", traceback("RuntimeError: CUDA error: an illegal memory access was encountered")),
     ("user_error", ["usage: train.py [-h]", "train.py: error: unrecognized arguments: --lr"]),
+    ("gpu_out_of_memory", traceback("JaxRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate")),
+    ("network", traceback("RuntimeError: Gloo connectFullMesh failed with timed out connecting")),
+    ("unknown", traceback("RuntimeError: CUDA error: CUDA-capable device(s) is/are busy or unavailable")),
+    ("gpu_out_of_memory", ["NCCL WARN Cuda failure 2 'out of memory'", *traceback("ncclUnhandledCudaError: x")]),
     # Errors that were handled, or that only followed.
     ("user_error", [*traceback(OOM), "trying a smaller batch", *BUG]),
     ("user_error", [*traceback(OOM), *(f"step {step}" for step in range(50)), "no data for today"]),
@@ -114,8 +118,15 @@ def test_the_kernel_s_log_explains_a_vague_gpu_error_and_nothing_else():
     xids = ["NVRM: Xid (PCI:0000:3b:00): 79, pid=1234"]
     vague = exit_(0, traceback("RuntimeError: CUDA error: unspecified launch failure"))
     assert judge(node(0, vague, xids=xids)).cause == "hardware"
-    assert judge(node(0, vague, xids=["NVRM: Xid (PCI:0000:3b:00): 13, pid=79"])).cause == "user_error"
+    assert judge(node(0, vague, xids=["NVRM: Xid (PCI:0000:3b:00): 13, pid=79"])).cause == "unknown"
     assert judge(node(0, exit_(0, BUG), xids=xids)).cause == "user_error"
+
+
+@pytest.mark.parametrize("error", ["CUDA error: unspecified launch failure", "NCCL communicator was aborted on rank 0"])
+def test_an_error_that_blames_nobody_gives_way_to_one_that_does(error):
+    vague = node(0, exit_(0, traceback(f"RuntimeError: {error}")))
+    assert where(judge(vague, node(1, exit_(1, BUG)))) == ("user_error", 1, "gpu1")
+    assert judge(vague, node(1)).cause != "user_error"
 
 
 def test_echoes_blame_a_node_that_has_gone_silent_but_a_real_error_does_not():
@@ -183,8 +194,8 @@ def test_a_stall_names_the_rank_that_differs(stacks, rank, finding):
 
 
 def test_every_cause_has_one_line_of_advice():
-    assert sorted(ADVICE) == sorted(Cause.__args__)
-    assert not any("\n" in advice for advice in ADVICE.values())
+    assert sorted(CAUSES) == sorted(Cause.__args__)
+    assert not any("\n" in treatment.advice for treatment in CAUSES.values())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -206,6 +217,7 @@ def test_a_site_s_signatures_come_first(tmp_path, encoding):
         ("- {cause: network, pattern: [x]}", "Did you mean patterns"),
         ("- {cause: network, patterns: ['(']}", "regular expression"),
         ("- {cause: network, patterns: ['a|']}", "empty text"),
+        ("- {cause: network, patterns: [lustre: evicted]}", "single quotes"),
     ],
 )
 def test_a_bad_file_of_signatures_is_refused_with_its_name_and_the_reason(tmp_path, text, complaint):
