@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
+import re
 import threading
 import time
 from typing import TYPE_CHECKING
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 SHORTEST_PAUSE = 1.0
 PAUSE_FACTOR = 20  # a large or slow folder is searched less often
+# A file with such a name is followed by another, and not overwritten.
+NUMBERED = re.compile(r"(?i)(^|[\W_]|step|epoch|iter)\d+(?![a-z\d])")
 
 
 class Keeper:
@@ -35,6 +39,7 @@ class Keeper:
         self._has_declared = False
         self._written: dict[Path, int] = {}  # each checkpoint as it was last dealt with
         self._inodes: dict[Path, int] = {}
+        self._exposed: Path | None = None  # a file that may be overwritten, and has no fresh spare yet
         self._warned: set[str] = set()
 
     def status(self) -> Status:
@@ -45,8 +50,7 @@ class Keeper:
         if resumed_from:
             self._status = {"checkpoint": resumed_from, "resumed_from": resumed_from}
         if self._shelf and self._node == 0:
-            for checkpoint in self._shelf.checkpoints():
-                self._is_overwritten(checkpoint)
+            self._take_stock(self._shelf, resumed_from)
 
     def start(self) -> None:
         self._launched = time.monotonic()
@@ -54,15 +58,27 @@ class Keeper:
             self._thread.start()
 
     def declared(self, declaration: Declaration) -> None:
-        self._has_declared = True
-        self._note(declaration["path"])
-        if self._shelf and not is_url(declaration["path"]):
+        path = declaration["path"]
+        if self._shelf and not is_url(path):
+            if not declaration["written"]:
+                self._warn("declared", f"training.checkpoint() was given {path}, where there is no file. Save first.")
+                return
             self._inbox.put(declaration)
+        self._has_declared = True
+        self._note(path)
 
     def close(self, *, succeeded: bool, patience: float) -> None:
         if self._thread.is_alive():
             self._inbox.put(succeeded)
             self._thread.join(patience)
+
+    def _take_stock(self, shelf: Shelf, resumed_from: str | None) -> None:
+        found = shelf.checkpoints()
+        with contextlib.suppress(OSError):  # `_follow` warns of a folder that it cannot work with
+            shelf.spares.drop_all_but(checkpoint.path for checkpoint in found)
+        for checkpoint in found:
+            if self._may_be_overwritten(checkpoint) and str(checkpoint.path) == resumed_from:
+                self._exposed = checkpoint.path
 
     def _follow(self, shelf: Shelf) -> None:
         search_at = 0.0
@@ -80,8 +96,11 @@ class Keeper:
                     search_at = began + SHORTEST_PAUSE
                     newest = self._search(shelf)
                     search_at = max(search_at, began + PAUSE_FACTOR * (time.monotonic() - began))
-                    if newest and self._is_overwritten(newest):
-                        self._keep_spare(shelf, newest.path)
+                    if newest and self._may_be_overwritten(newest):
+                        self._exposed = newest.path
+                    elif newest:
+                        shelf.spares.drop(newest.path)
+                self._keep_spare(shelf)
             except OSError as error:
                 self._warn("notes", f"cannot keep notes in checkpoint_dir, so a later start may choose badly: {error}")
                 if isinstance(news, bool):
@@ -89,11 +108,11 @@ class Keeper:
 
     def _close(self, shelf: Shelf, *, succeeded: bool) -> None:
         self._search(shelf)
-        if not succeeded or self._node:
+        if not succeeded:
             return
         if not shelf.is_empty():
-            shelf.finish()
-        elif not is_url(self._status.get("checkpoint", "")):
+            shelf.finish()  # on every node, since each may have a disk of its own
+        elif self._node == 0 and not is_url(self._status.get("checkpoint", "")):
             self._say(
                 f"WARNING: the job succeeded, but left checkpoint_dir ({shelf.folder}) empty. A model that it saved in "
                 "its working directory is about to be cleaned up. Tell the script where to save, with "
@@ -112,19 +131,26 @@ class Keeper:
                 return checkpoint
         return None
 
-    def _is_overwritten(self, checkpoint: Checkpoint) -> bool:
-        """Whether it is a file that was written in place of an earlier one. It is remembered for the next time."""
+    def _may_be_overwritten(self, checkpoint: Checkpoint) -> bool:
+        """By how it replaced its last version, or at first sight by its name. It is remembered for the next time."""
         path, earlier = checkpoint.path, self._inodes.get(checkpoint.path)
         self._written[path] = checkpoint.written
-        if path.is_file():
-            self._inodes[path] = path.stat().st_ino
-        return earlier is not None and earlier == self._inodes[path]
+        if not path.is_file():
+            return False
+        self._inodes[path] = path.stat().st_ino
+        return not NUMBERED.search(path.name) if earlier is None else earlier == self._inodes[path]
 
-    def _keep_spare(self, shelf: Shelf, file: Path) -> None:
+    def _keep_spare(self, shelf: Shelf) -> None:
+        """A declaration, or the job's end, does not wait for the copy."""
+        file = self._exposed
         try:
-            shelf.keep_spare(file)
+            if file and not shelf.spares.keep(file, has_time=self._inbox.empty):
+                return
+        except FileNotFoundError:  # the script has deleted it
+            pass
         except OSError as error:
             self._warn("spare", f"a fault while {file} is being overwritten would lose it. It has no copy: {error}")
+        self._exposed = None
 
     def _note(self, path: str) -> None:
         self._status = {**self._status, "checkpoint": path, "saved": round(time.monotonic() - self._launched, 3)}

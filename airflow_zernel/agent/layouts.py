@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
 DEEPEST, MOST_ENTRIES = 6, 50_000
+LARGEST_HEADER = 100_000_000  # the limit of the safetensors format
 TORCH_FILE = re.compile(r".*\.(pt|pth|ckpt|bin|tar|torch|pkl)([.\-_]?\d+)?")
 DRAFT = re.compile(r"^(\.|tmp[._-])|[._-](tmp|temp|part|partial|incomplete)(\.[a-z]+)?$")
 # Of use only together with the files beside them.
@@ -56,7 +57,8 @@ def find(root: Path) -> list[Checkpoint]:
                 if DRAFT.search(entry.name):
                     continue
                 if entry.is_dir(follow_symlinks=False):
-                    folders += [(Path(entry), depth + 1)] * (depth < DEEPEST)
+                    if depth < DEEPEST:
+                        folders.append((Path(entry), depth + 1))
                 elif ("." not in entry.name or TORCH_FILE.fullmatch(entry.name)) and not PART.fullmatch(entry.name):
                     with contextlib.suppress(OSError):
                         found += filter(None, [recognise(Path(entry))])
@@ -117,16 +119,27 @@ def _storage_keys(pickle: bytes) -> Iterator[str]:
             key = top if isinstance(top, str) and top.isdigit() else key
 
 
-def _has_whole_torch_files(folder: Path) -> bool:
-    return all(_is_whole_torch_file(file) for file in folder.iterdir() if _is_torch_file(file))
+def _is_whole_safetensors(path: Path) -> bool:
+    """Its header's length comes first, and the header says where each tensor ends."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), LARGEST_HEADER)))
+        ends = (tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__")
+        return bool(file.tell() + max(ends, default=0) <= size)
+
+
+def _has_whole_files(folder: Path) -> bool:
+    """After a power cut, a small file that was written last can be whole while a large one before it is not."""
+    archives = filter(_is_torch_file, folder.rglob("*"))
+    return all(map(_is_whole_torch_file, archives)) and all(map(_is_whole_safetensors, folder.rglob("*.safetensors")))
 
 
 def _is_whole_trainer_folder(folder: Path) -> bool:
     """Rank 0 writes the Trainer's state last, but does not wait for the other ranks' random states."""
-    return "global_step" in json.loads((folder / "trainer_state.json").read_bytes()) and _has_whole_torch_files(folder)
+    return "global_step" in json.loads((folder / "trainer_state.json").read_bytes()) and _has_whole_files(folder)
 
 
 def _is_whole_distributed_folder(folder: Path) -> bool:
     """The metadata comes after every shard. A newer shard belongs to a save that was overwriting this one."""
     finished = _written(folder / ".metadata")
-    return all(_written(shard) <= finished for shard in folder.glob("*.distcp")) and _has_whole_torch_files(folder)
+    return all(_written(shard) <= finished for shard in folder.glob("*.distcp")) and _has_whole_files(folder)

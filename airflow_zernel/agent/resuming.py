@@ -92,8 +92,8 @@ class Resumption:
             own = self._team.do(lambda: {path: fingerprint(Path(path)) for path in paths})
         held = self._team.agree("held", [own, bool(own and self._team.do(shelf.declarations))])
         offers: list[dict[str, str]] = [offer for offer, _ in held]
-        for path, print_ in offers[0].items():
-            if all(offer.get(path) == print_ for offer in offers):
+        for path, content in offers[0].items():
+            if all(offer.get(path) == content for offer in offers):
                 return path
         if any(offers):
             self._object(next(path for offer in offers for path in offer), declared=any(each for _, each in held))
@@ -104,10 +104,10 @@ class Resumption:
         whole: list[str] = []
         for checkpoint in shelf.checkpoints(since):
             if not checkpoint.is_whole():
-                if not shelf.has_spare(checkpoint.path):
+                if not shelf.spares.has(checkpoint.path):
                     self._say(f"WARNING: passing over {checkpoint.path}, which is only half written.")
                     continue
-                shelf.restore(checkpoint.path)
+                shelf.spares.restore(checkpoint.path)
                 self._say(f"WARNING: {checkpoint.path} was only half overwritten. Its last whole version is back.")
             whole.append(str(checkpoint.path))
             if len(whole) == count:

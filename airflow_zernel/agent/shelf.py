@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import os
 import re
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_zernel.agent import declarations, layouts
 from airflow_zernel.agent.layouts import Checkpoint
+from airflow_zernel.agent.spares import Spares
 
 if TYPE_CHECKING:
     from airflow_zernel.agent.declarations import Declaration
@@ -27,7 +26,7 @@ class Shelf:
         self._notes = self.folder / ".zernel"
         self._declared = self._notes / f"declared-{node}.json"
         self._finished = self._notes / "finished"
-        self._spares = self._notes / "spares"
+        self.spares = Spares(self._notes / "spares")
 
     def checkpoints(self, since: int = 0) -> list[Checkpoint]:
         """Those written after `since`, whole or not, in the order in which to try them.
@@ -66,34 +65,7 @@ class Shelf:
     def finish(self) -> None:
         self._notes.mkdir(exist_ok=True)
         self._finished.write_text('Training succeeded here. resume="auto" ignores checkpoints older than this file.\n')
-        shutil.rmtree(self._spares, ignore_errors=True)
-
-    # A script that overwrites its only checkpoint has none while it saves. A spare copy covers that moment.
-
-    def has_spare(self, file: Path) -> bool:
-        return self._spare(file).is_file()
-
-    def keep_spare(self, file: Path) -> None:
-        spare, before = self._spare(file), file.stat()
-        if shutil.disk_usage(file).free < 3 * before.st_size:
-            raise OSError("the disk has too little room")
-        spare.parent.mkdir(parents=True, exist_ok=True)
-        draft = self._spares / ".draft"
-        try:
-            shutil.copyfile(file, draft)
-            copy = layouts.recognise(draft)
-            if file.stat().st_mtime_ns == before.st_mtime_ns and copy and copy.is_whole():
-                draft.replace(spare)
-        finally:
-            draft.unlink(missing_ok=True)
-
-    def restore(self, file: Path) -> None:
-        """In place, since the script may look for the file by itself. What was there is kept, in case we misjudge."""
-        shutil.move(str(file), str(self._spares / f".half-written-{file.name}"))
-        shutil.copyfile(self._spare(file), file)
-
-    def _spare(self, file: Path) -> Path:
-        return self._spares / hashlib.sha256(os.fsencode(file)).hexdigest()[:16]
+        self.spares.clear()
 
 
 def fingerprint(path: Path) -> str:

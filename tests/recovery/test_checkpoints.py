@@ -122,6 +122,27 @@ def test_a_trainer_s_folder_is_whole_once_its_state_and_every_rank_s_files_are(f
     assert folder.put("checkpoint-20/rng_state_1.pth").choice == "checkpoint-20"
 
 
+def test_a_power_cut_that_spared_the_trainer_s_state_but_not_its_weights_is_noticed(folder):
+    header = json.dumps({"__metadata__": {}, "w": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]}}).encode()
+    weights = len(header).to_bytes(8, "little") + header + bytes(8)
+    folder.put_trainer(10).put_trainer(20)
+    for damaged in (b"", weights[:20], weights[:-1], bytes(len(weights))):
+        assert folder.put("checkpoint-20/model.safetensors", damaged).choice == "checkpoint-10"
+    assert folder.put("checkpoint-20/model.safetensors", weights).choice == "checkpoint-20"
+    assert folder.put("checkpoint-20/global_step20/mp_rank_00_model_states.pt", "cut.pt").choice == "checkpoint-10"
+
+
+def test_a_spare_is_whole_or_is_not_there(folder):
+    spares, file = folder.put("last.pt").shelf.spares, folder.path / "last.pt"
+    assert not spares.keep(file, has_time=lambda: False)
+    assert not spares.has(file)
+    assert spares.keep(file, has_time=lambda: True)
+    assert spares.has(file)
+    (copy,) = (folder.path / ".zernel/spares").iterdir()
+    os.truncate(copy, 1000)
+    assert not spares.has(file)
+
+
 def test_a_distributed_checkpoint_is_whole_once_its_metadata_follows_its_shards(folder):
     assert folder.put_distributed("step-1").put_distributed("step-2").choice == "step-2"
     assert folder.touch("step-2/__0_0.distcp").choice == "step-1"

@@ -9,7 +9,7 @@ import pytest
 from tests.support.sites import SSH, on
 
 PRELUDE = """
-    import os, signal, sys, time, zipfile
+    import glob, os, signal, sys, time, zipfile
     from airflow_zernel import training
 
     folder, restart = os.environ["ZERNEL_CHECKPOINT_DIR"], int(os.environ["ZERNEL_RESTART"])
@@ -20,6 +20,9 @@ PRELUDE = """
         with zipfile.ZipFile(f"{folder}/{name}", "w") as archive:
             archive.writestr(zipfile.ZipInfo("a/data.pkl"), b"N.")  # undated, so equal on every node
             archive.writestr(zipfile.ZipInfo("a/step"), str(step))
+
+    def spares():
+        return glob.glob(f"{folder}/.zernel/spares/*")
 
     def break_down():
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
@@ -58,23 +61,49 @@ def test_a_restart_gives_every_rank_the_newest_whole_checkpoint(start, tmp_path)
     assert (value["restarts"], value["checkpoint"], value["metrics"]) == (1, f"{tmp_path}/ckpt/2.pt", {"accuracy": 0.5})
 
 
-def test_a_file_that_was_being_overwritten_is_put_back(start, tmp_path):
-    source = """
+@pytest.mark.parametrize(
+    ("name", "saves"), [("resnet50.pt", 1), ("run-1.pt", 10**6)], ids=["for the first time", "in spite of its name"]
+)
+def test_a_file_that_was_being_overwritten_is_put_back(start, tmp_path, name, saves):
+    source = f"""
         if restart:
-            assert int(zipfile.ZipFile(f"{folder}/last.pt").read("a/step")) > 0
+            assert int(zipfile.ZipFile(training.resume_from()).read("a/step")) > 0
             sys.exit()
-        for step in range(1, 1000):
-            save("last.pt", step)
+        step = 0
+        while not spares():
+            if (step := step + 1) <= {saves}:
+                save("{name}", step)
             time.sleep(0.3)
-            if any(name[0] != "." for _, _, names in os.walk(f"{folder}/.zernel/spares") for name in names):
-                os.truncate(f"{folder}/last.pt", 20)
-                break_down()
+        os.truncate(f"{{folder}}/{name}", 20)
+        break_down()
         """
     task = start(source)
-    assert beginnings(task) == ["scratch untold", "last.pt as told"]
+    assert beginnings(task) == ["scratch untold", f"{name} as told"]
     assert task.value["restarts"] == 1
     assert "only half overwritten" in task.log
     assert not (tmp_path / "ckpt/.zernel/spares").exists()
+
+
+def test_no_copy_is_kept_of_a_file_that_is_replaced_whole_or_was_deleted(start):
+    source = """
+        def until(condition):
+            while not condition():
+                time.sleep(0.05)
+
+        assert not spares()
+        save("last.pt"), until(spares)
+        if not restart:
+            os.unlink(f"{folder}/last.pt")
+            break_down()
+        save("last.tmp"), os.replace(f"{folder}/last.tmp", f"{folder}/last.pt"), until(lambda: not spares())
+        """
+    assert start(source).value["restarts"] == 1
+
+
+def test_a_declared_checkpoint_that_is_not_there_is_pointed_out(start):
+    task = start("save('1.pt'), training.checkpoint(f'{folder}/1.pth')")
+    assert task.value["checkpoint"].endswith("/1.pt")
+    assert "1.pth, where there is no file" in task.log
 
 
 def test_starting_over_is_said_out_loud_and_so_is_an_empty_folder(start):
@@ -142,7 +171,7 @@ def test_a_save_on_sigterm_may_take_longer_than_torchrun_would_allow(runner, sit
         import os, signal, sys, time
 
         def save(*_):
-            time.sleep(35)
+            time.sleep(45)
             open(sys.argv[1], "w").close()
             sys.exit()
 
@@ -183,3 +212,9 @@ def test_with_no_shared_disk_ranks_never_resume_from_different_steps(start, site
     assert beginnings(task) == resumed
     if not told:
         assert "ranks could resume from different steps" in task.diagnosis["message"]
+
+
+@on(SSH)
+def test_with_no_shared_disk_every_node_ignores_what_finished_training_left(start, site):
+    first = start("save('last.pt')", nodes=2, checkpoint_dir=f"{site.state_dir}-ckpt", resume_args=[]).wait()
+    assert beginnings(first.clear()) == ["scratch untold"] * 2
