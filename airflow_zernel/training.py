@@ -11,7 +11,6 @@ The module is shipped with every job, needs the standard library only, and does 
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import signal
@@ -87,10 +86,19 @@ def _tell(**message: Any) -> None:
     path = os.environ.get("ZERNEL_SOCKET")
     if not path:
         return
-    line = json.dumps({**message, "rank": int(os.environ.get("RANK", "0"))}, default=_plain) + "\n"
-    with contextlib.suppress(OSError):  # a report is never worth a training run
-        if _local.__dict__.get("pid") != os.getpid():
-            _local.connection = socket.socket(socket.AF_UNIX)
-            _local.connection.connect(path)
-            _local.pid = os.getpid()
-        _local.connection.sendall(line.encode())
+    line = json.dumps({**message, "rank": int(os.environ.get("RANK", "0"))}, default=_plain, skipkeys=True) + "\n"
+    for _ in range(2):  # the agent hangs up on a message that is too long, which must not cost those after it
+        try:
+            _connection(path).sendall(line.encode())
+            return
+        except OSError:  # a report is never worth a training run
+            _local.pid = None
+
+
+def _connection(path: str) -> socket.socket:
+    if getattr(_local, "pid", None) != os.getpid():
+        _local.connection = socket.socket(socket.AF_UNIX)
+        _local.connection.connect(path)
+        _local.pid = os.getpid()
+    connection: socket.socket = _local.connection
+    return connection

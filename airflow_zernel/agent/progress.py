@@ -25,6 +25,8 @@ NAN_PATIENCE = 3
 class Progress:
     def __init__(self, plan: Plan, alarm: Alarm, say: Callable[[str], None]) -> None:
         self._plan, self._alarm, self._say = plan, alarm, say
+        # Now, since the node's Python may be too old for one, and an error in a reader's thread would hang its rank.
+        self._patterns = {name: re.compile(pattern) for name, pattern in plan.metric_patterns.items()}
         self._lock = threading.Lock()
         self._readers: dict[int, reading.Reader] = {}
         self._steps: dict[int, int] = {}  # by rank
@@ -46,7 +48,7 @@ class Progress:
         with self._lock:
             self._prints += 1
             if rank not in self._readers:
-                self._readers[rank] = reading.Reader(self._plan.metric_patterns)
+                self._readers[rank] = reading.Reader(self._patterns)
         reader = self._readers[rank]
         self.saw_setup(lines)
         for line in lines:

@@ -50,7 +50,7 @@ class Ranks:
         self.all: list[Rank] = []
         self._ended: list[Rank] = []
         self._node, self._journal, self._progress, self._alarm = node, journal, progress, alarm
-        self._keeper, self._echoes = keeper, plan.echoes
+        self._keeper, self._echoes = keeper, [re.compile(echo) for echo in plan.echoes]
         self._folder = os.path.abspath(plan.folder)
         self._callers = select.poll()
         self._is_accepting = False
@@ -157,7 +157,7 @@ class Ranks:
         self._ended.append(rank)
         if code:
             tail = rank.output.tail()
-            is_echo = any(re.search(echo, line) for echo in self._echoes for line in tail[-ECHO_LINES:])
+            is_echo = any(echo.search(line) for echo in self._echoes for line in tail[-ECHO_LINES:])
             details = ("rank_failed", tag.capitalize(), code, tail, rank.number)
             ringing = threading.Timer(ECHO_PATIENCE if is_echo else 0, self._alarm.ring_for_exit, details)
             ringing.daemon = True

@@ -36,8 +36,8 @@ def dashboards(line: str) -> dict[str, str]:
 class Reader:
     """Of one rank's lines. The step comes among the metrics, as "step"."""
 
-    def __init__(self, patterns: dict[str, str]) -> None:
-        self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
+    def __init__(self, patterns: dict[str, re.Pattern[str]]) -> None:
+        self._patterns = patterns
         self._bar: tuple[int, int] | None = None  # the place and the length of the last one drawn
         self._steps: int | None = None  # the length of the Trainer's bar for training
         self.evaluated = 0  # moves with the Trainer's other bars, during which the step stands still
