@@ -1,5 +1,6 @@
 """`@task.zernel_train`. The functions here are the jobs, so what they use of this file is shipped."""
 
+import dataclasses
 import functools
 import json
 import os.path
@@ -7,6 +8,7 @@ import re
 import xml.etree.ElementTree
 from math import sqrt as root
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 
@@ -92,6 +94,43 @@ def test_a_traceback_shows_the_real_file_and_lines(runner, site):
     assert "ValueError: the batch is empty" in message
 
 
+def test_helpers_keep_their_decorators_their_fields_and_the_variables_around_them(runner, site):
+    SCALE, rate = 10, 3  # the first hides one of the file's
+
+    def scaled(x):
+        return x * SCALE
+
+    @dataclasses.dataclass
+    class Settings:
+        kinds: ClassVar[int] = 1
+        epochs: int
+
+        def steps(self):
+            return self.epochs * rate
+
+    @twice
+    def fit():
+        return scaled(Settings(4).steps())
+
+    assert run(runner, site, fit).value["result"] == 240
+
+
+def test_it_can_be_applied_under_another_name(runner, site):
+    from airflow.sdk import task
+
+    def operator(**arguments):
+        on_gpus = task.zernel_train(**arguments)
+
+        @on_gpus
+        @twice
+        def fit():
+            return 4
+
+        return fit().operator
+
+    assert runner.run(operator=operator, launcher="direct", **site.arguments()).value["result"] == 8
+
+
 def test_spawned_workers_find_the_functions_that_came_along(runner, site):
     def fit():
         import multiprocessing
@@ -117,6 +156,14 @@ def test_under_torchrun_a_tensor_comes_back_as_numbers(runner, site, train_pytho
 
 
 def test_what_cannot_be_shipped_is_named_before_anything_starts(runner, site):
+    from airflow.sdk import Variable
+
+    def asks_airflow():
+        Variable.get("rate")
+
+    def yields():
+        yield
+
     def uses_an_object():
         LOCK(json.dumps(1))
 
@@ -126,6 +173,8 @@ def test_what_cannot_be_shipped_is_named_before_anything_starts(runner, site):
     for task, complaint in [
         (run(runner, site, uses_an_object), "uses_an_object() uses LOCK, which is a partial"),
         (run(runner, site, takes, {"rows": {1, 2}}), "its argument data goes to the nodes as JSON"),
+        (run(runner, site, asks_airflow), "asks_airflow() uses Variable, which is Airflow's"),
+        (run(runner, site, yields), "yields() has a `yield`"),
         (run(runner, site, lambda: 1), "needs a plain `def` in a source file"),
     ]:
         assert task.diagnosis["cause"] == "bad_spec"
