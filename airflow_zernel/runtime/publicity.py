@@ -6,7 +6,7 @@ import asyncio
 import re
 import time
 from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
 from airflow.sdk import Asset, BaseHook
@@ -50,13 +50,12 @@ class Publicity:
     def conclude(self, record: Record) -> None:
         """The job has its verdict, or is being left to run on its own."""
         self.show(record)
-        summary = outcome.summary(record)
-        for outlet in self._operator.outlets:
-            if isinstance(outlet, Asset | AssetRef):  # Airflow sends the events only if the task succeeds
-                extra = self._context["outlet_events"][outlet].extra
-                extra.update({name: summary[name] for name in ("job", "checkpoint", "metrics")})
-        if record.verdict:
-            _emit_metrics(record)
+        fill_outlet_events(self._operator, self._context, outcome.summary(record))
+        try:
+            if record.verdict:
+                _emit_metrics(record)
+        except Exception as error:  # Airflow 3.1 raises for a name that OpenTelemetry finds too long
+            self._say(f"WARNING: the job's metrics were not all sent. {error!r}")
 
     def _dashboard(self, record: Record) -> str:
         conn_id = record.target.get("conn_id")
@@ -64,13 +63,21 @@ class Publicity:
             pattern = conn_id and BaseHook.get_connection(conn_id).extra_dejson.get("dashboard_url")
         except Exception:  # the backend has the same trouble, and says so
             return ""
-        url = dashboard_url(str(pattern), record) if pattern else ""
+        url = _dashboard_url(str(pattern), record) if pattern else ""
         if url and not is_web_address(url):
             self._say(f"WARNING: dashboard_url in the connection {conn_id} should be an http(s) URL with no spaces.")
         return url
 
 
-def dashboard_url(pattern: str, record: Record) -> str:
+def fill_outlet_events(operator: BaseOperator, context: Context, summary: dict[str, Any]) -> None:
+    """Airflow sends them only if the task succeeds."""
+    extra = {name: value for name, value in summary.items() if name in ("job", "checkpoint", "metrics")}
+    for outlet in operator.outlets:
+        if isinstance(outlet, Asset | AssetRef):
+            context["outlet_events"][outlet].extra.update(extra)
+
+
+def _dashboard_url(pattern: str, record: Record) -> str:
     """`from` and `to` are as Grafana takes them, with a minute to spare on each side."""
     values = {
         **record.task.model_dump(),
@@ -85,8 +92,16 @@ def dashboard_url(pattern: str, record: Record) -> str:
 def _emit_metrics(record: Record) -> None:
     stats, task = compat.stats(), record.task
     tags = {"dag_id": task.dag_id, "task_id": task.task_id, "target": record.target["type"], "state": record.state}
+    suffixes = [""]
     # As Airflow does, once more with the task in the name, for a StatsD that drops tags.
-    for suffix in ("", f".{task.dag_id}.{task.task_id}"):
+    if compat.conf.getboolean("metrics", "legacy_names_on", fallback=True):
+        suffixes.append(f".{_name_part(task.dag_id)}.{_name_part(task.task_id)}")
+    for suffix in suffixes:
         stats.timing(f"zernel.queue_time{suffix}", timedelta(seconds=record.seconds.queued), tags=tags)
         stats.incr(f"zernel.restarts{suffix}", len(record.restarts), tags=tags)
         stats.gauge(f"zernel.gpu_hours{suffix}", record.gpu_hours, tags=tags)
+
+
+def _name_part(name: str) -> str:
+    """A metric's name is ASCII, and a dot in it, as a task group has, would begin another level."""
+    return re.sub(r"[^\w-]", "_", name.replace(".", "__"), flags=re.ASCII)

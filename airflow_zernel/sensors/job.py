@@ -94,7 +94,7 @@ class ZernelJobSensor(BaseSensorOperator):
             await backend.close()
 
     def _conclude(self, answer: Answer, context: Context) -> PokeReturnValue:
-        from airflow_zernel.runtime import outcome
+        from airflow_zernel.runtime import outcome, publicity
 
         self.log.info("%s", answer.message)
         if answer.diagnosis:
@@ -104,6 +104,7 @@ class ZernelJobSensor(BaseSensorOperator):
             raise failure
         if answer.kind == "never":
             raise AirflowSkipException(answer.message)
+        publicity.fill_outlet_events(self, context, answer.value)
         return PokeReturnValue(is_done=answer.kind == "yes", xcom_value=answer.value)
 
 

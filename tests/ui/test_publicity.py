@@ -60,17 +60,32 @@ def test_a_downstream_dag_starts_with_the_checkpoint_and_the_metrics(airflow, si
 
 
 def test_a_job_that_has_ended_is_counted_in_airflows_metrics(runner, site, monkeypatch):
+    from airflow_zernel import compat
 
     sent = {}
     for kind in ("timing", "incr", "gauge"):
         monkeypatch.setattr(compat.stats(), kind, lambda name, value, tags: sent.update({name: (value, tags)}))
 
-    returned = runner.run(command="true", **site.arguments()).value
+    returned = runner.run(task_id="nightly.größe", command="true", **site.arguments()).value
 
-    tags = {"dag_id": "in_process", "task_id": "train", "target": "local", "state": "succeeded"}
-    for suffix in ("", ".in_process.train"):
+    tags = {"dag_id": "in_process", "task_id": "nightly.größe", "target": "local", "state": "succeeded"}
+    for suffix in ("", ".in_process.nightly__gr__e"):
         assert sent[f"zernel.queue_time{suffix}"][0].total_seconds() == returned["seconds"]["queued"]
         assert sent[f"zernel.restarts{suffix}"] == sent[f"zernel.gpu_hours{suffix}"] == (0, tags)
+
+
+def test_a_metric_that_cannot_be_sent_does_not_fail_the_task(runner, site, monkeypatch):
+    from airflow_zernel import compat
+
+    def refuse(name, value, tags):
+        raise ValueError(f"Invalid stat name: {name}")
+
+    monkeypatch.setattr(compat.stats(), "timing", refuse)
+
+    task = runner.run(command="true", **site.arguments())
+
+    assert task.value["state"] == "succeeded"
+    assert "metrics were not all sent" in task.log
 
 
 def test_a_dag_file_and_the_plugin_load_no_client_library_and_no_web_framework():

@@ -48,13 +48,16 @@ def cancel(runner, **arguments):
 
 @on(LOCAL, SSH, JOB)
 def test_it_waits_for_each_checkpoint_and_for_the_result(runner, site):
-    job = Background(runner, site, nodes=2)
+    from airflow.sdk import Asset
+
+    job, model = Background(runner, site, nodes=2), Asset("model")
 
     first = job.sense(until="checkpoint").value
     assert (first["state"], first["checkpoint"], first["metrics"]) == ("running", "s3://models/1", {"loss": 0.5})
-    second = job.sense(until="checkpoint", after="s3://models/1").wait_for_log("is running", count=2)
+    second = job.sense(until="checkpoint", after="s3://models/1", outlets=[model]).wait_for_log("is running", count=2)
     site.open_gate()
     assert second.value["checkpoint"] == "s3://models/2"
+    assert second.outlet_events[model].extra == {name: second.value[name] for name in ("job", "checkpoint", "metrics")}
 
     ended = job.sense().value
     assert (ended["job"], ended["state"], ended["result"]) == (job.name, "succeeded", {"accuracy": 0.9})
