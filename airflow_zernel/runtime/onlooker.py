@@ -17,6 +17,7 @@ from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import patiently
 from airflow_zernel.core.record import Diagnosis, Record
+from airflow_zernel.core.tasks import cancel_all
 
 TICK = 1.0
 TICKS_PER_READ = 10
@@ -85,8 +86,7 @@ async def _present_snapshots(backend: Backend, record: Record) -> AsyncGenerator
                 if is_whole and before is not None and age - before <= time.monotonic() - began + 2 * TICK:
                     yield newest
     finally:
-        reader.cancel()
-        await asyncio.gather(reader, return_exceptions=True)
+        await cancel_all([reader])
 
 
 def _judge(record: Record, snapshot: Snapshot, now: float) -> Sighting:

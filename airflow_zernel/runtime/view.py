@@ -8,10 +8,12 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from airflow_zernel.core import accounts
+from airflow_zernel.core.advice import ADVICE
 from airflow_zernel.core.facts import Node, Snapshot
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.links import DASHBOARD, is_web_address
 from airflow_zernel.runtime.curves import LONGEST_NAME, Curves
+from airflow_zernel.runtime.onlooker import ENDS
 from airflow_zernel.runtime.outcome import storable
 
 MOST_NODES = 64
@@ -92,8 +94,7 @@ class View(BaseModel):
 
     def _is_ahead_of(self, record: Record) -> bool:
         """As it is for a trigger that was frozen while another followed the job."""
-        has_ended = self.state in ("succeeded", "failed", "cancelled")
-        return not record.verdict and (has_ended or record.generation < self.read_to[0])
+        return not record.verdict and (self.state in ENDS or record.generation < self.read_to[0])
 
     def _see_record(self, record: Record) -> None:
         spec, verdict = record.spec, record.verdict
@@ -187,7 +188,8 @@ def _metrics(metrics: dict[str, Any]) -> dict[str, Any]:
 
 
 def _explained(diagnosis: Diagnosis) -> dict[str, Any]:
-    texts = {"message": _clipped(diagnosis.message), "advice": _clipped(diagnosis.advice, 1000)}
+    advice = diagnosis.advice or ADVICE[diagnosis.cause]
+    texts = {"message": _clipped(diagnosis.message), "advice": _clipped(advice, 1000)}
     return {"cause": diagnosis.cause, "rank": diagnosis.rank, "host": diagnosis.host, **texts}
 
 

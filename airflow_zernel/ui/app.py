@@ -14,8 +14,9 @@ from airflow.models.xcom import XComModel
 from airflow.utils.session import create_session
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.staticfiles import StaticFiles
-from sqlalchemy import Select, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
+from sqlalchemy.sql import Select
 
 from airflow_zernel.ui import KEY_PREFIX
 

@@ -97,6 +97,7 @@ def test_nodes_restarts_and_texts_are_bounded_and_the_odd_node_stays(view):
     assert len(json.dumps(view.as_json())) < 32_000
     assert (view.restart_count, view.nodes[-1]["index"], view.nodes[-1]["state"]) == (299, 499, "unreachable")
     assert view.diagnosis["message"].endswith("ValueError: the cause")
+    assert view.diagnosis["advice"].startswith("Mend the script")
 
 
 def test_any_value_that_a_script_reports_can_be_stored(view):

@@ -19,7 +19,7 @@ export function diagnosis({ diagnosis: found, state }) {
     found.advice && el("p", found.advice),
     details.length > 0 && el("div.message", el("pre", details.join("\n"))),
   );
-  return coloured(card, state === "stopping" ? state : "failed");
+  return coloured(card, ["stopping", "cancelled"].includes(state) ? state : "failed");
 }
 
 export function heading(job) {
