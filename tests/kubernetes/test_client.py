@@ -14,8 +14,8 @@ from airflow_zernel.backends.kubernetes.client import Client, split_lines
 from airflow_zernel.backends.kubernetes.credentials import Credentials
 from airflow_zernel.backends.kubernetes.informer import Label, Query, observe
 from airflow_zernel.backends.kubernetes.logs import LogFollower
-from airflow_zernel.backends.kubernetes.resources import PODS
-from airflow_zernel.core.errors import Refused, Unreachable
+from airflow_zernel.backends.kubernetes.resources import PODS, PYTORCH_JOBS
+from airflow_zernel.core.errors import Conflict, Refused, Unreachable
 from tests.support.commands import run_command
 
 QUERY = Query(PODS, "ml", "job", Label("job"))
@@ -119,6 +119,39 @@ async def test_every_kind_of_trouble_is_unreachable(monkeypatch, tmp_path):
         ]:
             with pytest.raises(error, match=words):
                 await client.get(PODS, "ml", "a")
+
+
+@in_a_loop
+async def test_a_lost_race_for_a_quota_does_not_pass_for_an_object_that_exists(monkeypatch, tmp_path):
+    raced = 'Operation cannot be fulfilled on resourcequotas "gke-resource-quotas": the object has been modified'
+    exists = 'pods "a" already exists'
+    async with serve(refusal(409, raced), refusal(409, exists), refusal(409, exists)) as (_, client):
+        with pytest.raises(Unreachable, match="gke-resource-quotas"):
+            await client.ensure(PODS, "ml", {})
+        await client.ensure(PODS, "ml", {})
+        with pytest.raises(Conflict):
+            await client.create(PODS, "ml", {})
+
+
+@in_a_loop
+async def test_a_proxy_without_a_route_does_not_pass_for_an_object_that_is_gone(monkeypatch, tmp_path):
+    lost = [web.Response(status=404, text="404 page not found") for _ in range(3)]
+    async with serve(*lost, refusal(404, 'pods "a" not found')) as (_, client):
+        for ask in (client.get, client.delete):
+            with pytest.raises(Unreachable, match="not as a Kubernetes"):
+                await ask(PODS, "ml", "a")
+        assert await client.get(PYTORCH_JOBS, "ml", "a") is None  # The same words, for a CRD that is not installed.
+        assert await client.get(PODS, "ml", "a") is None
+
+
+@in_a_loop
+async def test_a_list_has_every_page_or_fails(monkeypatch, tmp_path):
+    first, empty = listing(1, pod("a1", 1), more="second"), {**listing(1, more="third"), "items": None}
+    async with serve(first, refusal(410, "too old"), first, empty, listing(1, pod("b1", 1))) as (server, client):
+        with pytest.raises(Unreachable):
+            await client.list(PODS, "ml")
+        assert await client.list(PODS, "ml") == [pod("a1", 1), pod("b1", 1)]
+    assert [request.query.get("continue") for request in server.requests] == [None, "second", None, "second", "third"]
 
 
 @in_a_loop

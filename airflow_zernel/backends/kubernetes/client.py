@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
@@ -19,6 +20,8 @@ LONGEST_RETRY_AFTER = 30
 # Small enough that parsing one page does not hold up the event loop.
 PAGE = 100
 ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+# Creations that race for a ResourceQuota get a 409, which would otherwise read as "it exists already".
+QUOTA_IS_BUSY = re.compile(r"Operation cannot be fulfilled on resourcequotas|status unknown for quota")
 ANSWER_SECONDS = 45
 REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=10, sock_read=ANSWER_SECONDS)
 
@@ -111,7 +114,7 @@ class Client:
         try:
             answer: Object = json.loads(content)
         except ValueError:
-            raise Unreachable(f"{response.url.origin()} answered, but not as a Kubernetes API server does.") from None
+            raise _impostor(response.url.origin()) from None
         return answer
 
     @asynccontextmanager
@@ -133,7 +136,7 @@ class Client:
                 self._has_worked = True
                 return response
             async with response:
-                error = explain(response.status, await _message(response), login.server)
+                error = await _explain(response, path, login.server)
             pause = response.headers.get("Retry-After", "")
             if isinstance(error, Rejected) and error.status == 401:
                 self._logins.reject(login)
@@ -146,8 +149,16 @@ class Client:
                 raise error
 
 
-def explain(status: int, message: str, server: str) -> Exception:
-    if status in (408, 410, 429) or status >= 500:
+async def _explain(response: aiohttp.ClientResponse, path: str, server: str) -> Exception:
+    status, text = response.status, await response.text(errors="replace")
+    try:
+        message = str(json.loads(text)["message"])
+    except (ValueError, KeyError, TypeError):
+        # An API server says that in plain text only of a group that it lacks. This is a proxy that has lost its route.
+        if status == 404 and path.startswith("/api/"):
+            return _impostor(server)
+        message = " ".join(text.split())[:300]
+    if status in (408, 410, 429) or status >= 500 or QUOTA_IS_BUSY.search(message):
         return ServerError(f"The Kubernetes API server at {server} answers {status}: {message}")
     if status == 409:
         return Conflict(message)
@@ -161,12 +172,8 @@ def explain(status: int, message: str, server: str) -> Exception:
     return Rejected(status, message)
 
 
-async def _message(response: aiohttp.ClientResponse) -> str:
-    text = await response.text(errors="replace")
-    try:
-        return str(json.loads(text)["message"])
-    except (ValueError, KeyError, TypeError):
-        return " ".join(text.split())[:300]
+def _impostor(server: object) -> Unreachable:
+    return Unreachable(f"{server} answered, but not as a Kubernetes API server does.")
 
 
 @contextmanager
