@@ -25,7 +25,7 @@ rules:
   - {apiGroups: [scheduling.volcano.sh], resources: [podgroups], verbs: [list, watch, create, patch]}
   - {apiGroups: [kjobctl.x-k8s.io], resources: [applicationprofiles, jobtemplates, volumebundles], verbs: [get]}
 ---
-# Needed for a TrainJob with a cluster runtime. The other two rules turn a misspelt name into an error, not a long wait.
+# Needed for a TrainJob with a cluster runtime. The other rules turn a misspelt name into an error, not a long wait.
 #
 #   kubectl create clusterrolebinding airflow-zernel --clusterrole airflow-zernel --serviceaccount airflow:airflow-worker
 apiVersion: rbac.authorization.k8s.io/v1
@@ -35,4 +35,5 @@ metadata:
 rules:
   - {apiGroups: [trainer.kubeflow.org], resources: [clustertrainingruntimes], verbs: [get, list]}
   - {apiGroups: [kueue.x-k8s.io], resources: [workloadpriorityclasses], verbs: [list]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [list]}
   - {apiGroups: [scheduling.volcano.sh], resources: [queues], verbs: [list]}

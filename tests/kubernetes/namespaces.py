@@ -26,6 +26,11 @@ def kinds(*names):
     return pytest.mark.parametrize("kind", names or ("Job", "PyTorchJob", "TrainJob"), indirect=True)
 
 
+def node_pod(runtime):
+    """The spec of the training pod, in the spec of a runtime like the stock one."""
+    return runtime["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]
+
+
 def assert_restarted_for_free(ns, task):
     assert (task.value["state"], task.value["restarts"]) == ("succeeded", 1)
     assert "after preempted" in task.log
@@ -57,6 +62,23 @@ class Namespace:
     def start_training(self, options=None, nodes=2, **arguments):
         task = self.start(UNTIL_RESTARTED, options, nodes=nodes, **arguments)
         return task.wait_for_log("training, restart 0", nodes).wait_for_log("is now running")
+
+    def start_with_node_0_held(self, **arguments):
+        """Two nodes, of which the first stays in an init container until `release_node_0`."""
+        program = """
+import os, socket, time
+print("fetching")
+is_node_0 = os.environ.get("JOB_COMPLETION_INDEX") == "0" or socket.gethostname().endswith("master-0")
+while is_node_0 and not os.path.exists("/go"):
+    time.sleep(0.1)
+"""
+        init = {"name": "fetch", "image": self.cluster.image, "command": ["python3", "-uc", program]}
+        task = self.start(options={"pod_template": {"initContainers": [init]}}, nodes=2, **arguments)
+        return task.wait_for_log("[node 0 fetch] fetching").wait_for_log("Waiting: Init container")
+
+    def release_node_0(self):
+        touch = ("-c", "fetch", "--", "sh", "-c", ":>/go")
+        self.cluster.kubectl("exec", "-n", self.name, self.names("Pod")[0], *touch, check=False)
 
     def create(self, kind, name, api_version="v1", **fields):
         return self.cluster.create(

@@ -12,6 +12,8 @@ from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.spec import Spec
 
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+
 
 def draft(options=None, *, defaults=None, folder=Path(), task=None, record=None, **spec):
     """A backend that can reach nothing, and a record for it."""
@@ -50,3 +52,15 @@ def mounted(template, path):
 
 def env(container):
     return {each["name"]: each.get("value", each.get("valueFrom")) for each in container.get("env", [])}
+
+
+def requiring(*keys):
+    """Part of a pod's spec: its node must have one of these labels."""
+    terms = [{"matchExpressions": [{"key": key, "operator": "Exists"}]} for key in keys]
+    return {"affinity": {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}}}
+
+
+def required_keys(spec):
+    """The labels of each term that a node may match."""
+    terms = spec["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]
+    return [[each["key"] for each in term.get("matchExpressions", [])] for term in terms]

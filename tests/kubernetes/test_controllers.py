@@ -4,8 +4,10 @@ import os
 
 import pytest
 
+from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
-from tests.kubernetes.namespaces import UNTIL_RESTARTED, assert_restarted_for_free, kinds
+from tests.kubernetes.namespaces import UNTIL_RESTARTED, assert_restarted_for_free, kinds, node_pod
+from tests.kubernetes.offline import required_keys, requiring
 from tests.support.waiting import holds_for, wait_until
 
 KUEUE, VOLCANO = "kueue.x-k8s.io/v1beta2", "scheduling.volcano.sh/v1beta1"
@@ -28,9 +30,7 @@ training.result(total=total.item())
 
 def _for_volcano(runtime):
     runtime["podGroupPolicy"] = {"volcano": {}}
-    runtime["template"]["spec"]["replicatedJobs"][0]["template"]["spec"]["template"]["spec"]["schedulerName"] = (
-        "volcano"
-    )
+    node_pod(runtime)["schedulerName"] = "volcano"
 
 
 def queue_in(ns, scheduler):
@@ -79,6 +79,24 @@ def test_two_nodes_train_under_the_controller(ns):
     ns.wait_until_clean()
 
 
+@kinds(PYTORCHJOB, TRAINJOB)
+def test_the_controllers_pods_opt_out_of_istio_and_of_the_autoscaler(ns):
+    ns.start_training()
+
+    for metadata in (pod["metadata"] for pod in ns.list("Pod")):
+        assert metadata["labels"]["sidecar.istio.io/inject"] == "false"
+        assert metadata["annotations"]["cluster-autoscaler.kubernetes.io/safe-to-evict"] == "false"
+
+
+@needs("volcano")
+@kinds(PYTORCHJOB)
+def test_a_job_that_its_operator_puts_in_volcanos_queue_waits_for_queue_timeout_alone(ns):
+    diagnosis = ns.run(gpus_per_node=1000, queue_timeout=30, start_timeout=15).diagnosis
+
+    assert diagnosis["cause"] == "unschedulable"
+    assert "Volcano has not admitted the job to the queue default" in diagnosis["message"]
+
+
 @schedulers
 def test_a_queued_job_gives_the_schedulers_reason_and_runs_once_the_one_before_it_is_cancelled(ns, scheduler):
     queue = queue_in(ns, scheduler)
@@ -122,6 +140,8 @@ def test_a_job_whose_priority_is_raised_preempts_another_which_then_resumes(ns):
     urgent = ns.start(options=low, **TWO_GPUS).wait_for_log("insufficient unused quota")
 
     job = waiting_job(ns)["metadata"]["labels"]["airflow-zernel/job"]
+    with pytest.raises(BadSpec, match="no WorkloadPriorityClass 'hihg'"):
+        ZernelKubernetesHook(ns.conn_id).set_priority(job, "hihg")
     ZernelKubernetesHook(ns.conn_id).set_priority(job, priority(ns, "kueue", "high", 1000))
 
     assert urgent.value["restarts"] == 0
@@ -225,3 +245,14 @@ def test_a_runtime_with_a_time_to_live_trains_once(ns):
 @kinds(TRAINJOB)
 def test_a_cluster_runtime_is_found(ns):
     assert ns.run(options={"runtime": "torch-distributed"}).value["state"] == "succeeded"
+
+
+@kinds(TRAINJOB)
+def test_a_pod_keeps_its_runtimes_tolerations_and_affinity(ns):
+    placement = {"tolerations": [{"key": "pool", "operator": "Exists"}], **requiring("kubernetes.io/os")}
+    runtime = ns.add_runtime("pooled", lambda spec: node_pod(spec).update(placement))
+    ns.start_training({"runtime": runtime, "pod_template": requiring("kubernetes.io/arch")}, nodes=1, gpus_per_node=1)
+    (pod,) = ns.list("Pod")
+
+    assert {"pool", "nvidia.com/gpu"} <= {each["key"] for each in pod["spec"]["tolerations"]}
+    assert required_keys(pod["spec"]) == [["kubernetes.io/os", "kubernetes.io/arch"]]

@@ -1,5 +1,6 @@
 """Jobs that cannot start say why, long before any timeout."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -18,6 +19,7 @@ CANNOT_START = {
     "claim": ({}, {"volumes": {"/data": "pvc:data"}}, "bad_spec", 'persistentvolumeclaim "data" not found'),
     "service-account": ({}, {"service_account": "nobody"}, "bad_spec", 'serviceaccount "nobody" not found'),
     "python": ({}, {"python": "python2.1"}, "bad_spec", "has no such Python"),
+    "priority-class": ({}, {"priority_class": "urgnt"}, "bad_spec", "no PriorityClass 'urgnt'. Those that exist"),
     "misspelt-field": ({}, {"pod_template": {"nodeSelecter": {"a": "b"}}}, "bad_spec", "nodeSelecter"),
 }
 
@@ -29,6 +31,14 @@ def test_the_cause_is_named(ns, arguments, options, cause, words):
     assert diagnosis["cause"] == cause
     assert words in diagnosis["message"]
     ns.wait_until_clean()
+
+
+@kinds("PyTorchJob")
+def test_an_image_without_python_is_named_so_whichever_pod_shows_it_first(ns):
+    diagnosis = ns.run(options={"python": "python2.1"}, nodes=2).diagnosis
+
+    assert diagnosis["cause"] == "bad_spec"
+    assert "has no such Python" in diagnosis["message"]
 
 
 def test_a_failed_init_container_shows_its_output(ns):
@@ -84,12 +94,28 @@ def test_a_missing_crd_names_the_alternatives(ns, monkeypatch):
     assert "kind='TrainJob' with runtime=" in diagnosis["message"]
 
 
-def test_a_crd_without_its_controller_gives_a_start_timeout_that_says_so(ns, monkeypatch):
+@pytest.fixture
+def no_controller(ns, monkeypatch):
+    """The target's options for a PyTorchJob that gets no pods."""
     idle = install_copy(ns.cluster, "pytorchjobs.kubeflow.org", "zernel-idle.test")
     monkeypatch.setattr(PyTorchJob, "resource", replace(PyTorchJob.resource, api_version=idle))
-    options = {"kind": "PyTorchJob", "namespace": ns.name}
     ns.conn_id = ns.cluster.conn_id  # The Role does not cover the copy.
-    diagnosis = ns.run(options=options, start_timeout=3).diagnosis
+    return {"kind": "PyTorchJob", "namespace": ns.name}
+
+
+def test_a_crd_without_its_controller_gives_a_start_timeout_that_says_so(ns, no_controller):
+    diagnosis = ns.run(options=no_controller, start_timeout=3).diagnosis
 
     assert diagnosis["cause"] == "timeout"
     assert "check that the Kubeflow training operator is running" in diagnosis["message"]
+
+
+def test_a_pod_group_that_the_task_did_not_ask_for_counts_as_a_queue(ns, no_controller):
+    ns.cluster.install_crd("podgroups.scheduling.volcano.sh")
+    task = ns.start(options=no_controller).wait_for_log("is now starting")
+    name = re.search(r"Starting (\S+)\.", task.log)[1]
+    spec = {"queue": "default", "minMember": 1, "minResources": {"nvidia.com/gpu": "1000"}}
+    ns.create("PodGroup", name, "scheduling.volcano.sh/v1beta1", spec=spec)
+
+    task.wait_for_log("Volcano has not admitted the job to the queue default")
+    wait_until(lambda: task.log.rfind("is now queued") > task.log.rfind("is now starting"), "it to count as queued")

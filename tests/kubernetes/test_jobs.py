@@ -113,15 +113,21 @@ def test_the_task_ends_with_the_trainer_though_a_sidecar_stays(ns):
     wait_until(lambda: running() == ["proxy"], "the sidecar alone to be running")
 
 
+@kinds("Job", "PyTorchJob")
 def test_nodes_wait_for_a_late_node_0(ns):
-    held = "import os, time\nwhile os.environ['JOB_COMPLETION_INDEX'] == '0' and not os.path.exists('/go'): "
-    held += "time.sleep(0.1)"
-    init = {"name": "fetch", "image": ns.cluster.image, "command": ["python3", "-uc", f"print('fetching')\n{held}"]}
-    task = ns.start(options={"pod_template": {"initContainers": [init]}}, nodes=2, stall_timeout=60)
+    task = ns.start_with_node_0_held(stall_timeout=60).wait_for_log("[node 1 fetch] fetching")
 
-    task.wait_for_log("[node 0 fetch] fetching").wait_for_log("Waiting: Init container fetch of pod")
-    holds_for(lambda: "hello" not in task.log and not task.done, "node 1 waits", 2)
-    ns.cluster.kubectl("exec", "-n", ns.name, ns.names("Pod")[0], "-c", "fetch", "--", "sh", "-c", ":>/go", check=False)
+    def is_waiting():
+        # The operator's own init container would give up after 200 s, so it must not have begun.
+        started = [
+            each["name"]
+            for each in ns.list("Pod")[1]["status"].get("initContainerStatuses", [])
+            if "waiting" not in each["state"]
+        ]
+        return "hello" not in task.log and not task.done and "init-pytorch" not in started
+
+    holds_for(is_waiting, "node 1 waits", 4)
+    ns.release_node_0()
 
     assert task.value["restarts"] == 0
     assert task.log.count("hello from rank") == 2

@@ -10,8 +10,9 @@ from kubernetes import client
 from airflow_zernel.backends.kubernetes.backend import kind_of
 from airflow_zernel.backends.kubernetes.options import resolve
 from airflow_zernel.backends.kubernetes.pod import node_plan
+from airflow_zernel.backends.kubernetes.presets import PRESETS
 from airflow_zernel.core.errors import BadSpec
-from tests.kubernetes.offline import draft, env, main, manifests, mounted, pod
+from tests.kubernetes.offline import draft, env, main, manifests, mounted, pod, required_keys, requiring
 
 TEMPLATE = """\
 # A pod as kubectl prints it
@@ -28,15 +29,6 @@ spec:
       resources: {requests: {cpu: 0.5}}
 status: {phase: Running}
 """
-
-
-def term(key):
-    return {"matchExpressions": [{"key": key, "operator": "Exists"}]}
-
-
-def requiring(*keys):
-    required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term(key) for key in keys]}}
-    return {"affinity": {"nodeAffinity": required}}
 
 
 def test_the_defaults_suit_training():
@@ -72,6 +64,25 @@ def test_two_mounts_of_one_claim_share_a_volume():
 
     assert (mounted(template, "/year"), mounted(template, "/fs")) == (data, shared)
     assert sum("persistentVolumeClaim" in volume for volume in template["spec"]["volumes"]) == 1
+
+
+def test_a_claim_that_the_template_mounts_too_is_one_volume_and_stays_read_only_there():
+    given = {
+        "volumes": [{"name": "shared", "persistentVolumeClaim": {"claimName": "data", "readOnly": True}}],
+        "containers": [{"volumeMounts": [{"name": "shared", "mountPath": "/data"}]}],
+    }
+    template = pod({"pod_template": given, "volumes": {"/ckpt": "pvc:data"}})
+
+    assert mounted(template, "/ckpt") == {"persistentVolumeClaim": {"claimName": "data"}}
+    assert mounted(template, "/data") == {"persistentVolumeClaim": {"claimName": "data"}, "readOnly": True}
+    assert sum("persistentVolumeClaim" in volume for volume in template["spec"]["volumes"]) == 1
+
+
+def test_true_and_false_are_spelt_as_kubernetes_does():
+    template = pod({"node_selector": {"spot": True}, "annotations": {"sidecar.istio.io/inject": False}})
+
+    assert template["spec"]["nodeSelector"] == {"spot": "true"}
+    assert template["metadata"]["annotations"]["sidecar.istio.io/inject"] == "false"
 
 
 def test_arguments_win_over_the_template_and_the_rest_of_it_stays():
@@ -112,8 +123,7 @@ def test_node_affinities_are_intersected_and_faulty_nodes_only_avoided():
     )
     affinity = template["spec"]["affinity"]["nodeAffinity"]
 
-    terms = affinity["requiredDuringSchedulingIgnoredDuringExecution"]["nodeSelectorTerms"]
-    assert [[each["key"] for each in both["matchExpressions"]] for both in terms] == [["a", "data"], ["b", "data"]]
+    assert required_keys(template["spec"]) == [["a", "data"], ["b", "data"]]
     (preferred,) = affinity["preferredDuringSchedulingIgnoredDuringExecution"]
     assert preferred["preference"] == {"matchFields": [{"key": "metadata.name", "operator": "NotIn", "values": ["n7"]}]}
 
@@ -171,6 +181,7 @@ MISTAKES = [
     ({"pod_template": {"spec": {}, "metadta": {}}}, "'metadta'. Did you mean metadata"),
     ({"pod_template": {"kind": "Deployment"}}, "not a Deployment"),
     ({"pod_template": {"containers": {"name": "a"}}}, "containers: should be a list"),
+    ({"pod_template": {"volumes": [{"name": 2030}]}}, r"volumes\[0\].name: should be text"),
     ({"pod_template": {"containers": [{"command": ["sleep"]}]}}, "would never run"),
 ]
 
@@ -201,6 +212,11 @@ def test_a_task_adds_to_the_connections_defaults_and_a_running_job_keeps_its_own
     assert (target["namespace"], target["kind"], target["labels"]) == ("ml", "Job", {"org": "a", "team": "b"})
     assert target["cpu"] == {"request": "8", "limit": "8"}
     assert resolve(target, {"shm": "1Gi", "namespace": "elsewhere"}, tmp_path).as_target() == target
+
+
+def test_the_connections_runtime_is_only_for_trainjobs(tmp_path):
+    assert resolve({}, {"runtime": "torch"}, tmp_path).runtime is None
+    assert resolve({"kind": "TrainJob"}, {"runtime": "torch"}, tmp_path).runtime.name == "torch"
 
 
 @pytest.mark.parametrize("defaults", [{"memry": "1Gi"}, {"memory": "lots"}])
@@ -234,6 +250,15 @@ def test_names_and_labels_are_valid_and_distinct_for_any_task():
 def test_a_pytorchjob_has_a_master_and_the_rest_as_workers(nodes, replicas):
     (job,) = manifests({"kind": "PyTorchJob"}, nodes=nodes)
     assert {role: each["replicas"] for role, each in job["spec"]["pytorchReplicaSpecs"].items()} == replicas
+
+
+def test_a_workers_wait_for_the_master_suits_a_quota_and_holds_no_device():
+    (job,) = manifests({"kind": "PyTorchJob", "cpu": 4, "memory": {"limit": "8Gi"}}, nodes=2, gpus_per_node=8)
+    replicas = job["spec"]["pytorchReplicaSpecs"]
+    (wait,) = replicas["Worker"]["template"]["spec"]["initContainers"]
+
+    assert wait["resources"] == {"requests": {"cpu": "4"}, "limits": {"cpu": "4", "memory": "8Gi"}}
+    assert "initContainers" not in replicas["Master"]["template"]["spec"]
 
 
 def test_kueue_gets_the_queue_the_workload_priority_and_the_topology():
@@ -293,8 +318,11 @@ def test_rdma_sources_its_nccl_settings_and_the_users_own_win():
 
 
 def test_the_number_of_efa_devices_can_be_changed():
-    resources = main(pod({"network": "aws-efa", "extra_resources": {"vpc.amazonaws.com/efa": 4}}))["resources"]
-    assert resources["requests"] == resources["limits"] == {"vpc.amazonaws.com/efa": "4", "hugepages-2Mi": "5120Mi"}
+    options = {"network": "aws-efa", "cpu": 8, "extra_resources": {"vpc.amazonaws.com/efa": 4}}
+    resources = main(pod(options))["resources"]
+
+    assert resources["requests"] == {"vpc.amazonaws.com/efa": "4", "hugepages-2Mi": "5120Mi", "cpu": "8"}
+    assert resources["limits"] == resources["requests"]
 
 
 def test_a_bucket_turns_on_cloud_storage_fuse():
@@ -333,3 +361,9 @@ def test_the_real_schemas_accept_every_option(cluster, namespace, kind):
         options = {"kind": kind, **EVERYTHING, **extra}
         for manifest in manifests(options, nodes=2, gpus_per_node=8, run_timeout=60, record={"avoid": ["a", "b"]}):
             assert cluster.validate(manifest, namespace)["metadata"]["uid"]
+
+
+def test_each_preset_is_accepted_with_no_other_option(cluster, namespace):
+    for preset in PRESETS:
+        (job,) = manifests({"network": preset}, gpus_per_node=8)
+        assert cluster.validate(job, namespace)["metadata"]["uid"]

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from airflow_zernel.core.errors import Conflict, Refused
+from airflow_zernel.core.errors import BadSpec, Conflict, Refused
 from airflow_zernel.core.record import RETENTION, Verdict
 from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
 from airflow_zernel.runtime.clusters import Cluster
@@ -58,6 +58,17 @@ def test_a_generation_that_was_stopped_is_not_started(ns):
 
     with_backend(ns, act)
     assert ns.list("Job") == ns.list("Secret") == []
+
+
+def test_a_priority_that_cannot_be_changed_says_why(ns):
+    job = ns.run(wait_for_completion=False).value["job"]
+    for error, words, arguments in [
+        (Refused, "no waiting job", ("", "system-node-critical")),
+        (BadSpec, "no PriorityClass 'hihg'", (job, "hihg")),
+        (Refused, "in no Kueue or Volcano queue", (job, "system-node-critical")),
+    ]:
+        with pytest.raises(error, match=words):
+            ZernelKubernetesHook(ns.conn_id).set_priority(*arguments)
 
 
 def test_the_connection_test_needs_a_working_login(ns):

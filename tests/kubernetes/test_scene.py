@@ -12,6 +12,7 @@ from tests.kubernetes.offline import draft
 
 JOB = {"metadata": {"labels": {}}}
 RUNNING, KILLED = {"running": {"startedAt": "then"}}, {"terminated": {"exitCode": 137, "reason": "Error"}}
+NO_PYTHON = "container create failed: executable file `python3` not found in $PATH: No such file or directory"
 OUR_STOP = Stop(diagnosis=Diagnosis(cause="user_error", message=""), at=0)
 
 
@@ -19,7 +20,7 @@ def holds(**statuses):
     return [{"type": name, "status": str(status)} for name, status in statuses.items()]
 
 
-def pulling(reason, message):
+def waiting(reason, message):
     return {"waiting": {"reason": reason, "message": message}}
 
 
@@ -31,7 +32,8 @@ def run(state=None, *, node=0, gone=False, deleted=False, says=None, **status):
         **({"deletionTimestamp": "soon"} if deleted else {}),
     }
     containers = [{"name": "trainer", "image": "ranker:1", "state": state}] if state else []
-    pod = {"metadata": metadata, "spec": {"nodeName": "n1"}, "status": {"containerStatuses": containers, **status}}
+    spec = {"nodeName": "n1", "containers": [{"name": "trainer", "volumeMounts": [{"name": "zernel-input"}]}]}
+    pod = {"metadata": metadata, "spec": spec, "status": {"containerStatuses": containers, **status}}
     made = Run(pod, node, "trainer", None)
     made.update(pod, gone=gone)
     made.output.status, made.output.is_read = says, made.is_over
@@ -66,8 +68,15 @@ CASES = {
         "host_out_of_memory",
     ),
     "exit 0 with no agent": (run({"terminated": {"exitCode": 0}}), "ended", "unknown"),
-    "busy registry": (run(pulling("ErrImagePull", "pull QPS exceeded")), "starting", None),
-    "private image": (run(pulling("ErrImagePull", "401 Unauthorized")), "starting", "image_pull"),
+    "busy registry": (run(waiting("ErrImagePull", "pull QPS exceeded")), "starting", None),
+    "private image": (run(waiting("ErrImagePull", "401 Unauthorized")), "starting", "image_pull"),
+    "no Python, says CRI-O": (run(waiting("CreateContainerError", NO_PYTHON)), "starting", "bad_spec"),
+    "no Python, says crun": (
+        run({"terminated": {"exitCode": 128, "reason": "StartError", "message": NO_PYTHON}}),
+        "ended",
+        "bad_spec",
+    ),
+    "busy runtime": (run(waiting("CreateContainerError", "context deadline exceeded")), "starting", None),
 }
 
 

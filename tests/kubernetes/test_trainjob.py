@@ -9,8 +9,8 @@ from airflow_zernel.backends.kubernetes.trainjob import TrainJob
 from airflow_zernel.core.errors import BadSpec, Unreachable
 from airflow_zernel.runtime.clusters import Cluster
 from tests.kubernetes.crds import install_copy
-from tests.kubernetes.namespaces import kinds
-from tests.kubernetes.offline import draft, manifests
+from tests.kubernetes.namespaces import kinds, node_pod
+from tests.kubernetes.offline import draft, manifests, required_keys, requiring
 from tests.support.cluster import upstream_file
 from tests.support.waiting import wait_until
 
@@ -73,6 +73,17 @@ def test_a_cluster_that_ignores_the_queue_label_gets_a_warning(check):
     assert "WARNING: kueue_queue: this cluster does not queue a TrainJob" in warnings
 
 
+@kinds("TrainJob")
+def test_the_runtimes_placement_survives_a_patch_that_would_replace_it(check, ns):
+    pool = {"key": "pool", "operator": "Exists"}
+    ns.add_runtime("pooled", lambda spec: node_pod(spec).update(tolerations=[pool], **requiring("pool")))
+    job, _ = check("2.1", {"runtime": "pooled", "pod_template": requiring("data")}, gpus_per_node=1)
+    spec = job["spec"]["podTemplateOverrides"][0]["spec"]
+
+    assert [each["key"] for each in spec["tolerations"]] == ["pool", "nvidia.com/gpu"]
+    assert required_keys(spec) == [["pool", "data"]]
+
+
 def test_under_kueue_the_grace_period_is_left_to_the_runtime():
     backend, record = draft({"kind": "TrainJob", "runtime": "stock", "kueue_queue": "gpus"})
     plan = backend.plan(record)
@@ -85,6 +96,8 @@ def test_under_kueue_the_grace_period_is_left_to_the_runtime():
 def test_what_an_older_schema_cannot_express_is_refused_by_name(check, ns):
     with pytest.raises(BadSpec, match=r"image_pull_secrets: a TrainJob of Trainer 2\.0 cannot set imagePullSecrets"):
         check("2.0", {"image_pull_secrets": "registry"})
+    with pytest.raises(BadSpec, match=r"volumes: a TrainJob of Trainer 2\.0 cannot set annotations"):
+        check("2.0", {"volumes": {"/data": "gcs:corpus"}})
     with pytest.raises(BadSpec, match=r"stop_grace: .* gives them 30 s, not 120 s"):
         check("2.1", stop_grace=120)
 

@@ -25,7 +25,6 @@ from airflow_zernel.backends.kubernetes.resources import (
     SECRETS,
     SERVICES,
     Object,
-    dig,
     reference,
 )
 from airflow_zernel.backends.kubernetes.store import Store
@@ -38,6 +37,8 @@ from airflow_zernel.core.facts import Lines, Snapshot
 from airflow_zernel.core.record import Record
 
 KINDS: dict[str, type[Kind]] = {"Job": IndexedJob, "PyTorchJob": PyTorchJob, "TrainJob": TrainJob}
+# A part of a plan that is longer than this is shown as "the same again" when it repeats, as Master's and Workers' do.
+WORTH_AN_ALIAS = 200
 
 
 def kind_of(record: Record) -> Kind:
@@ -165,10 +166,10 @@ class KubernetesBackend:
 
     async def set_priority(self, slot: str, priority_class: str) -> None:
         record = await self.read(slot)
-        if not record or record.verdict or not record.started:
+        kind = kind_of(record) if record and not record.verdict else None
+        if not (kind and (job := await self.client.get(kind.resource, self.namespace, kind.name))):
             raise Refused(f"There is no waiting job {slot} in the namespace {self.namespace}.")
-        kind = kind_of(record)
-        await queues.set_priority(self.client, kind.options, kind.resource, kind.name, priority_class)
+        await queues.set_priority(self.client, kind.resource, job, priority_class)
 
     def pod_selector(self, record: Record) -> str:
         return kind_of(record).pod_selector
@@ -190,9 +191,7 @@ class KubernetesBackend:
 
     async def _remove_generation(self, name: str, kind_name: str) -> None:
         kind = KINDS[kind_name]
-        doomed = [(kind.resource, kind.object_name(name)), (SECRETS, name)]
-        if kind is IndexedJob:
-            doomed.append((SERVICES, name))
+        doomed = [(kind.resource, kind.object_name(name)), *((resource, name) for resource in kind.companions)]
         await asyncio.gather(*(self.client.delete(resource, self.namespace, each) for resource, each in doomed))
         await self.client.delete(CONFIG_MAPS, self.namespace, name)
 
@@ -211,4 +210,4 @@ def _generation(metadata: Object) -> int:
 
 class _Dumper(yaml.SafeDumper):
     def ignore_aliases(self, data: Any) -> bool:
-        return not dig(data, "spec", "containers")  # Only a whole pod is worth showing as "the same again".
+        return not (isinstance(data, dict | list) and len(str(data)) > WORTH_AN_ALIAS)

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from airflow_zernel.backends.kubernetes import names, pod, queues
+from airflow_zernel.backends.kubernetes import master, names, pod, queues
 from airflow_zernel.backends.kubernetes.client import Client
 from airflow_zernel.backends.kubernetes.merge import merge
 from airflow_zernel.backends.kubernetes.options import Options
-from airflow_zernel.backends.kubernetes.resources import JOBS, PYTORCH_JOBS, SERVICES, Object, Resource, dig
+from airflow_zernel.backends.kubernetes.resources import JOBS, PYTORCH_JOBS, SECRETS, SERVICES, Object, Resource, dig
 from airflow_zernel.backends.kubernetes.template import MAIN
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec
@@ -31,6 +31,7 @@ class Kind(ABC):
     pod_label: ClassVar[str] = names.GENERATION  # which all of its pods have
     # Its controller may restart one node alone, and deletes the peers of a node that failed.
     meddles: ClassVar[bool] = False
+    companions: ClassVar[tuple[Resource, ...]] = (SECRETS,)  # what we make beside the job object, under its name
 
     def __init__(self, options: Options, record: Record) -> None:
         self.options, self.record = options, record
@@ -95,6 +96,7 @@ class IndexedJob(Kind):
     resource = JOBS
     container = MAIN
     controller = "the Job controller"
+    companions = (SECRETS, SERVICES)
 
     @property
     def leader(self) -> str:
@@ -150,27 +152,30 @@ class PyTorchJob(Kind):
         return int(labels[f"{KUBEFLOW}replica-index"]) + int(follows_master)
 
     def job(self, chunks: Sequence[str], say: Say) -> Object:
-        template, masters = self._pod(chunks), int(self._has_master)
-        counts = {"Master": masters, "Worker": self.record.spec.nodes - masters}
-        if not masters:
-            index = {"fieldRef": {"fieldPath": f"metadata.labels['{KUBEFLOW}replica-index']"}}
-            main = {"name": self.container, "env": [{"name": self.node_variable, "valueFrom": index}]}
-            template = merge(template, {"spec": {"containers": [main]}})
-        if self.options.topology and all(counts.values()):
-            template = merge(template, {"metadata": {"annotations": {queues.POD_SET_GROUP: "nodes"}}})
+        template = self._pod(chunks)
         # The operator sets the pods' policy from the replicas', and complains of one that is there already.
-        template = {
-            **template,
-            "spec": {key: value for key, value in template["spec"].items() if key != "restartPolicy"},
-        }
+        del template["spec"]["restartPolicy"]
         spec: Object = {
             "nprocPerNode": str(self.record.spec.processes),
             "pytorchReplicaSpecs": {
-                role: {"replicas": count, "restartPolicy": "Never", "template": template}
-                for role, count in counts.items()
-                if count
+                role: {"replicas": count, "restartPolicy": "Never", "template": each}
+                for role, count, each in self._roles(template)
             },
         }
         if group := self.pod_group():
             spec["runPolicy"] = {"schedulingPolicy": queues.scheduling_policy(group)}
         return self.resource.new(self._metadata(), spec=spec)
+
+    def _roles(self, template: Object) -> list[tuple[str, int, Object]]:
+        """Each with its number of pods and its template."""
+        nodes = self.record.spec.nodes
+        if nodes == 1:
+            return [("Master", 1, template)]
+        if not self._has_master:
+            index = {"fieldRef": {"fieldPath": f"metadata.labels['{KUBEFLOW}replica-index']"}}
+            main = {"name": self.container, "env": [{"name": WORKER_INDEX, "valueFrom": index}]}
+            return [("Worker", nodes, merge(template, {"spec": {"containers": [main]}}))]
+        if self.options.topology:
+            template = merge(template, {"metadata": {"annotations": {queues.POD_SET_GROUP: "nodes"}}})
+        worker = master.waiting_for(self.leader, template, pod.join_timeout(self.record))
+        return [("Master", 1, template), ("Worker", nodes - 1, worker)]

@@ -6,12 +6,17 @@ from collections.abc import Iterable
 from functools import reduce
 from typing import Any
 
-from airflow_zernel.backends.kubernetes.resources import Object
+from airflow_zernel.backends.kubernetes.resources import CONTAINER_LISTS, Object
 
 # An item with the same key replaces the earlier one whole: half of one volume and half of another is neither.
 REPLACED_BY = {"env": "name", "volumes": "name", "imagePullSecrets": "name", "volumeMounts": "mountPath"}
-MERGED_BY_NAME = ("containers", "initContainers")
-ADDED_UP = ("tolerations", "envFrom", "preferredDuringSchedulingIgnoredDuringExecution")
+NODE_RULES: tuple[str, ...] = ("matchExpressions", "matchFields")
+ADDED_UP = (
+    "tolerations",
+    "envFrom",
+    "preferredDuringSchedulingIgnoredDuringExecution",
+    "requiredDuringSchedulingIgnoredDuringExecution",  # a list only in affinities for other pods, where all must hold
+)
 
 
 def merge_all(layers: Iterable[Object]) -> Object:
@@ -29,8 +34,8 @@ def _merge_field(field: str, under: Any, over: Any) -> Any:
     if not (isinstance(under, list) and isinstance(over, list)):
         return over
     if field in REPLACED_BY:
-        return list({item.get(REPLACED_BY[field]): item for item in (*under, *over)}.values())
-    if field in MERGED_BY_NAME:
+        return list({item.get(REPLACED_BY[field], "").rstrip("/"): item for item in (*under, *over)}.values())
+    if field in CONTAINER_LISTS:
         return list(merge(_by_name(under), _by_name(over)).values())
     if field == "nodeSelectorTerms":
         # A node must match any one term of each side, and so all of some pair of them.
@@ -45,4 +50,7 @@ def _by_name(items: list[Object]) -> Object:
 
 
 def _both(first: Object, second: Object) -> Object:
-    return {key: [*first.get(key, []), *second.get(key, [])] for key in {**first, **second}}
+    if not (any(first.values()) and any(second.values())):
+        return {}  # An empty term matches no node.
+    rules = {key: first[key] + second[key] for key in NODE_RULES if key in first and key in second}
+    return {**first, **second, **rules}

@@ -16,12 +16,14 @@ GENERATION = f"{PREFIX}generation"
 PART = f"{PREFIX}part"  # of a ConfigMap: record, code or plan
 EXPIRES = f"{PREFIX}expires"  # of a finished record, in Unix time
 
+DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
+LABEL_WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _GENERATION_IN_NAME = re.compile(r".*-([0-9a-f]{16}-\d+)(?:-|$)")
 
 
 def label_value(text: str) -> str:
     """The text itself if a label can hold it. Otherwise what can be kept of it, and a hash to keep it distinct."""
-    if re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?", text, re.ASCII):
+    if re.fullmatch(LABEL_WORD, text, re.ASCII):
         return text
     kept = re.sub(r"[^\w.-]+", "-", text, flags=re.ASCII)[:54]
     return f"{kept}-{hashlib.sha256(text.encode()).hexdigest()[:8]}".lstrip("_.-")

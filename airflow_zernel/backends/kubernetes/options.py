@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from airflow_zernel.backends.kubernetes import names
 from airflow_zernel.backends.kubernetes.merge import merge
+from airflow_zernel.backends.kubernetes.names import DNS_NAME, LABEL_WORD, PREFIX
 from airflow_zernel.backends.kubernetes.resources import Object
 from airflow_zernel.backends.kubernetes.template import read_template
 from airflow_zernel.backends.kubernetes.volumes import parse_volume
@@ -19,8 +19,6 @@ from airflow_zernel.core.model import Model, Name, Seconds, Text
 
 # A task adds to the connection's defaults for these, entry by entry. For all others, its value replaces the default.
 ADDED_TO_DEFAULTS = ("annotations", "extra_resources", "labels", "node_selector", "volumes")
-DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
-LABEL_WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 
 
 def _like(pattern: str, advice: str) -> AfterValidator:
@@ -41,6 +39,11 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | dict) else value
 
 
+def _as_flag(value: Any) -> Any:
+    """Kubernetes spells it 'true', and a selector for 'True' would match no node."""
+    return str(value).lower() if isinstance(value, bool) else value
+
+
 def _env_source(text: Any) -> Object:
     kind, _, name = str(text).partition(":")
     if kind not in ("secret", "configmap") or not name:
@@ -49,8 +52,8 @@ def _env_source(text: Any) -> Object:
 
 
 def _not_ours(key: str) -> str:
-    if key.startswith(names.PREFIX):
-        raise ValueError(f"should not start with {names.PREFIX}, which the provider finds its objects by")
+    if key.startswith(PREFIX):
+        raise ValueError(f"should not start with {PREFIX}, which the provider finds its objects by")
     return key
 
 
@@ -63,7 +66,8 @@ def _at_least_a_megabyte(quantity: str) -> str:
 ObjectName = Annotated[Name, _like(DNS_NAME, "should be a Kubernetes name: lower-case letters, digits, '-' and '.'")]
 Key = Annotated[str, _like(f"({DNS_NAME}/)?{LABEL_WORD}", "should be a key such as 'team' or 'example.com/team'")]
 OwnKey = Annotated[Key, AfterValidator(_not_ours)]
-LabelValue = Annotated[Text, _like(f"({LABEL_WORD})?", "should be at most 63 letters, digits, '-', '_' and '.'")]
+Value = Annotated[Text, BeforeValidator(_as_flag)]
+LabelValue = Annotated[Value, _like(f"({LABEL_WORD})?", "should be at most 63 letters, digits, '-', '_' and '.'")]
 Quantity = Annotated[
     Text, _like(r"(\d+\.?\d*|\.\d+)([KMGTPE]i|[mkMGTPE]|[eE]\d+)?", "should be a quantity such as 4, '500m' or '64Gi'")
 ]
@@ -148,7 +152,7 @@ class Options(Model):
     network: Annotated[Network, _short_for(lambda name: {"preset": name})] | None = None
 
     labels: dict[OwnKey, LabelValue] = Field(default_factory=dict)
-    annotations: dict[OwnKey, Text] = Field(default_factory=dict)
+    annotations: dict[OwnKey, Value] = Field(default_factory=dict)
     profile: ObjectName | None = None
     pod_template: Object = Field(default_factory=dict)
 
@@ -180,7 +184,7 @@ def resolve(target: Mapping[str, Any], defaults: Mapping[str, Any], folder: Path
             raise BadSpec(f"{unknown[0]}: there is no such option.")
     except BadSpec as error:
         raise BadSpec(f"In the 'zernel' defaults of the Kubernetes connection, {error}") from None
-    if given.get("kind", "TrainJob") != "TrainJob":
+    if given.get("kind", common.get("kind")) != "TrainJob":
         common.pop("runtime", None)
     merged = {**common, **given}
     for key in given.keys() & common.keys():

@@ -17,9 +17,9 @@ from airflow_zernel.backends.kubernetes import names, shipping
 from airflow_zernel.backends.kubernetes.merge import merge, merge_all
 from airflow_zernel.backends.kubernetes.options import Cpu, Memory, Options
 from airflow_zernel.backends.kubernetes.presets import GCS_FUSE_ANNOTATIONS, PRESETS, network_layer
-from airflow_zernel.backends.kubernetes.resources import Object, dig
+from airflow_zernel.backends.kubernetes.resources import CONTAINER_LISTS, Object, dig
 from airflow_zernel.backends.kubernetes.template import MAIN
-from airflow_zernel.backends.kubernetes.volumes import GCS_DRIVER, split_volume
+from airflow_zernel.backends.kubernetes.volumes import GCS_DRIVER, share_claims, split_volume
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.record import Record
 
@@ -44,8 +44,11 @@ def layers(options: Options, record: Record, chunks: Sequence[str]) -> list[Laye
     template = [Layer("pod_template", options.pod_template)]
     network = [Layer("network", network_layer(options.network))] if options.network else []
     chosen = [*network, *template, *(Layer(name, pod) for name, pod in _arguments(options, record))]
-    defaults = _defaults(options, record, merge_all(layer.pod for layer in chosen))
-    return [*(Layer(name, pod, True) for name, pod in defaults), *chosen, *_agent(options, record, chunks)]
+    merged = merge_all(layer.pod for layer in chosen)
+    has_bucket = any(dig(volume, "csi", "driver") == GCS_DRIVER for volume in dig(merged, "spec", "volumes") or ())
+    fuse = [Layer("volumes", {"metadata": {"annotations": GCS_FUSE_ANNOTATIONS}})] if has_bucket else []
+    defaults = _defaults(options, record, merged)
+    return [*(Layer(name, pod, True) for name, pod in defaults), *fuse, *chosen, *_agent(options, record, chunks)]
 
 
 def flatten(stack: Sequence[Layer], container: str) -> Object:
@@ -55,7 +58,13 @@ def flatten(stack: Sequence[Layer], container: str) -> Object:
     unused = set().union(*(_mounted(layer.pod) for layer in stack)) - _mounted(pod)
     main, *sidecars = pod["spec"]["containers"]
     volumes = [volume for volume in pod["spec"]["volumes"] if volume.get("name") not in unused]
-    return {**pod, "spec": {**pod["spec"], "containers": [{**main, "name": container}, *sidecars], "volumes": volumes}}
+    containers = [{**_fit_for_huge_pages(main), "name": container}, *sidecars]
+    return {**pod, "spec": share_claims({**pod["spec"], "containers": containers, "volumes": volumes})}
+
+
+def join_timeout(record: Record) -> float:
+    """For how long a node waits for its peers, which may still be queueing."""
+    return record.spec.queue_timeout + record.spec.start_timeout
 
 
 def node_plan(options: Options, record: Record, chunks: Sequence[str], *, node: str, leader: str) -> Plan:
@@ -71,7 +80,7 @@ def node_plan(options: Options, record: Record, chunks: Sequence[str], *, node: 
         leader=[leader],
         link_port=20000 + zlib.crc32(record.name.encode()) % 9000 if shares_ports else LINK_PORT,
         master_port=None if shares_ports else MASTER_PORT,
-        join_timeout=record.spec.queue_timeout + record.spec.start_timeout,
+        join_timeout=join_timeout(record),
     )
     if options.network and (script := PRESETS[options.network.preset].nccl_script):
         own = [f"export {shlex.quote(f'{key}={value}')}" for key, value in plan.env.items() if key.startswith("NCCL_")]
@@ -110,8 +119,6 @@ def _consequences(chosen: Object) -> Iterator[tuple[str, Object]]:
     """What the user's own choices need in order to work."""
     if dig(chosen, "spec", "hostNetwork"):
         yield "cluster DNS on the host's network", _spec(dnsPolicy="ClusterFirstWithHostNet")
-    if any(dig(volume, "csi", "driver") == GCS_DRIVER for volume in dig(chosen, "spec", "volumes") or ()):
-        yield "Cloud Storage FUSE", {"metadata": {"annotations": GCS_FUSE_ANNOTATIONS}}
     if security(chosen, "readOnlyRootFilesystem"):
         yield "a writable /tmp", _mount("/tmp", {"name": "zernel-tmp", "emptyDir": {}})
         yield "a writable home", _main(env=[{"name": "HOME", "value": "/tmp"}])
@@ -126,7 +133,7 @@ def _backstop(record: Record) -> int | None:
     if record.deadline:
         limits.append(max(record.deadline - record.phase_since, 0))
     if spec.run_timeout:
-        limits.append(spec.queue_timeout + spec.start_timeout + spec.run_timeout)
+        limits.append(join_timeout(record) + spec.run_timeout)
     return min(math.ceil(min(limits) + spec.stop_grace + DEADLINE_MARGIN), 2**31 - 1) if limits else None
 
 
@@ -167,7 +174,7 @@ def _agent(options: Options, record: Record, chunks: Sequence[str]) -> list[Laye
         )
     agent = merge_all(
         [
-            _mount(shipping.INPUT, {"name": "zernel-input", "readOnly": True, **shipping.input_volume(record, chunks)}),
+            _mount(shipping.INPUT, {**shipping.input_volume(record, chunks), "readOnly": True}),
             _mount(shipping.SCRATCH, {"name": "zernel-node", "emptyDir": {}}),
             _main(
                 command=[options.python.replace("$", "$$")],  # The kubelet expands $(NAME).
@@ -184,6 +191,13 @@ def _agent(options: Options, record: Record, chunks: Sequence[str]) -> list[Laye
         Layer(NO_RESTARTS, fixed, True),
         Layer("stop_grace", _spec(terminationGracePeriodSeconds=grace), True),
     ]
+
+
+def _fit_for_huge_pages(main: Object) -> Object:
+    """Kubernetes gives them only to a container that also asks for CPU or memory."""
+    asked = {name for kind in ("requests", "limits") for name in dig(main, "resources", kind) or ()}
+    is_unfit = any(name.startswith("hugepages-") for name in asked) and asked.isdisjoint({"cpu", "memory"})
+    return merge(main, {"resources": {"requests": {"cpu": "1"}}}) if is_unfit else main
 
 
 def _topology(options: Options) -> Object | None:
@@ -212,7 +226,7 @@ def _mount(path: str, fields: Object) -> Object:
 
 
 def _mounted(pod: Object) -> set[str]:
-    containers = [each for field in ("containers", "initContainers") for each in dig(pod, "spec", field) or ()]
+    containers = [each for field in CONTAINER_LISTS for each in dig(pod, "spec", field) or ()]
     return {mount.get("name") for each in containers for mount in each.get("volumeMounts", ())}
 
 

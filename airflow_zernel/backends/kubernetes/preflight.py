@@ -16,8 +16,6 @@ from airflow_zernel.backends.kubernetes.resources import (
     POD_GROUPS,
     PODS,
     PYTORCH_JOBS,
-    SECRETS,
-    SERVICES,
     TRAIN_JOBS,
     VOLCANO_QUEUES,
     Object,
@@ -39,6 +37,8 @@ async def check(client: Client, kind: Kind, say: Say) -> None:
         await _check_kueue(client, kind, admitted, say)
     if kind.options.volcano_queue:
         await _check_volcano(client, kind)
+    if priority := kind.options.priority_class:
+        await queues.require_priority(client, priority, under_kueue=bool(kind.options.kueue_queue))
 
 
 async def is_served(client: Client, resource: Resource) -> bool:
@@ -61,12 +61,13 @@ async def _alternatives(client: Client, kind: Kind) -> str:
 
 
 def _needs(kind: Kind) -> Iterator[tuple[str, Resource]]:
-    """Only those whose lack would show when it is too late: after the job has started, or when it must stop."""
+    """Those whose lack would show too late: after something has been created, or when the job must stop."""
     yield from ((verb, kind.resource) for verb in ("get", "list", "watch", "delete"))
-    yield from (("list", PODS), ("watch", PODS), ("get", POD_LOGS), ("delete", SECRETS))
-    yield from (("update", CONFIG_MAPS), ("delete", CONFIG_MAPS))
-    if kind.resource == JOBS:
-        yield "delete", SERVICES
+    yield from (("list", PODS), ("watch", PODS), ("get", POD_LOGS))
+    yield from ((verb, CONFIG_MAPS) for verb in ("list", "update", "delete"))
+    yield from ((verb, resource) for resource in kind.companions for verb in ("create", "delete"))
+    if kind.options.volcano_queue and kind.resource != TRAIN_JOBS:
+        yield "create", POD_GROUPS
 
 
 async def require_permissions(client: Client, namespace: str, needs: Iterable[tuple[str, Resource]]) -> None:
@@ -117,22 +118,10 @@ async def _check_kueue(client: Client, kind: Kind, admitted: Object | None, say:
         )
         return
     local = await queues.kueue_resource(client, "LocalQueue", "localqueues")
-    await _require(client, local, options.namespace, "kueue_queue", options.kueue_queue)
-    classes = await queues.kueue_resource(client, "WorkloadPriorityClass", "workloadpriorityclasses", namespaced=False)
-    await _require(client, classes, options.namespace, "priority_class", options.priority_class)
+    await queues.require(client, local, options.namespace, "kueue_queue", options.kueue_queue)
 
 
 async def _check_volcano(client: Client, kind: Kind) -> None:
     if not await is_served(client, POD_GROUPS):
         raise BadSpec(f"volcano_queue: this cluster has no Volcano (the CRD {POD_GROUPS}).")
-    await _require(client, VOLCANO_QUEUES, kind.options.namespace, "volcano_queue", kind.options.volcano_queue)
-
-
-async def _require(client: Client, resource: Resource | None, namespace: str, option: str, name: str | None) -> None:
-    """A misspelt queue would keep the job waiting for a day. Without the permission to look, that is how it shows."""
-    with suppress(Forbidden):
-        if resource and name:
-            known = [each["metadata"]["name"] for each in await client.list(resource, namespace, only_metadata=True)]
-            if name not in known:
-                there = ", ".join(known) or "none"
-                raise BadSpec(f"{option}: there is no {resource.kind} {name!r}. Those that exist: {there}.")
+    await queues.require(client, VOLCANO_QUEUES, kind.options.namespace, "volcano_queue", kind.options.volcano_queue)

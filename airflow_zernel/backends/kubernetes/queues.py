@@ -10,7 +10,15 @@ from kubernetes.utils.quantity import parse_quantity
 
 from airflow_zernel.backends.kubernetes.client import Client, Forbidden, NotFound
 from airflow_zernel.backends.kubernetes.options import Options
-from airflow_zernel.backends.kubernetes.resources import POD_GROUPS, PYTORCH_JOBS, Object, Resource, condition, dig
+from airflow_zernel.backends.kubernetes.resources import (
+    POD_GROUPS,
+    PRIORITY_CLASSES,
+    PYTORCH_JOBS,
+    Object,
+    Resource,
+    condition,
+    dig,
+)
 from airflow_zernel.core.errors import BadSpec, Refused
 
 KUEUE = "kueue.x-k8s.io"
@@ -101,17 +109,40 @@ def volcano_reason(groups: Iterable[Object], events: Iterable[Object]) -> str | 
     return None
 
 
-async def set_priority(client: Client, options: Options, resource: Resource, name: str, priority_class: str) -> None:
-    namespace = options.namespace
-    if options.kueue_queue:
-        await client.patch(resource, namespace, name, {"metadata": {"labels": {KUEUE_PRIORITY: priority_class}}})
-    elif options.volcano_queue:
-        if resource == PYTORCH_JOBS:  # Its operator would put the group's old priority back.
-            policy = {"schedulingPolicy": {"priorityClass": priority_class}}
-            await client.patch(resource, namespace, name, {"spec": {"runPolicy": policy}})
-        await client.patch(POD_GROUPS, namespace, name, {"spec": {"priorityClassName": priority_class}})
-    else:
-        raise Refused(f"{name} is in no Kueue or Volcano queue, and the priority of a pod cannot be changed.")
+async def require(client: Client, resource: Resource | None, namespace: str, option: str, name: str | None) -> None:
+    """A misspelt queue would keep the job waiting for a day. Without the permission to look, that is how it shows."""
+    with suppress(Forbidden):
+        if resource and name:
+            known = [each["metadata"]["name"] for each in await client.list(resource, namespace, only_metadata=True)]
+            if name not in known:
+                there = ", ".join(known) or "none"
+                raise BadSpec(f"{option}: there is no {resource.kind} {name!r}. Those that exist: {there}.")
+
+
+async def require_priority(client: Client, name: str, *, under_kueue: bool) -> None:
+    """Neither scheduler refuses a class that does not exist: Kueue never admits the job, and Volcano ignores it."""
+    classes: Resource | None = PRIORITY_CLASSES
+    if under_kueue:
+        classes = await kueue_resource(client, "WorkloadPriorityClass", "workloadpriorityclasses", namespaced=False)
+    await require(client, classes, "", "priority_class", name)
+
+
+async def set_priority(client: Client, resource: Resource, job: Object, priority_class: str) -> None:
+    """By the job's own labels and pod group, since a cluster may have put it in a queue that the task does not name."""
+    metadata = job["metadata"]
+    where = metadata["namespace"], metadata["name"]
+    if KUEUE_QUEUE in metadata["labels"]:
+        await require_priority(client, priority_class, under_kueue=True)
+        await client.patch(resource, *where, {"metadata": {"labels": {KUEUE_PRIORITY: priority_class}}})
+        return
+    await require_priority(client, priority_class, under_kueue=False)
+    try:
+        await client.patch(POD_GROUPS, *where, {"spec": {"priorityClassName": priority_class}})
+    except NotFound:
+        raise Refused(f"{where[1]} is in no Kueue or Volcano queue, and a pod's priority cannot be changed.") from None
+    if resource == PYTORCH_JOBS:  # Its operator would put the group's old priority back.
+        policy = {"schedulingPolicy": {"priorityClass": priority_class}}
+        await client.patch(resource, *where, {"spec": {"runPolicy": policy}})
 
 
 def _requests(spec: Object, nodes: int) -> dict[str, str]:

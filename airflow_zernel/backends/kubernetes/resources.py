@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 Object = dict[str, Any]
+CONTAINER_LISTS: tuple[str, ...] = ("initContainers", "containers")  # of a pod's spec
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ PODS = Resource("v1", "Pod", "pods")
 SECRETS = Resource("v1", "Secret", "secrets")
 SERVICES = Resource("v1", "Service", "services")
 ACCESS_REVIEWS = Resource("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews", False)
+PRIORITY_CLASSES = Resource("scheduling.k8s.io/v1", "PriorityClass", "priorityclasses", False)
 
 JOBS = Resource("batch/v1", "Job", "jobs")
 PYTORCH_JOBS = Resource("kubeflow.org/v1", "PyTorchJob", "pytorchjobs")

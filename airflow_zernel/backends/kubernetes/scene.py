@@ -8,7 +8,7 @@ from functools import cached_property
 
 from airflow_zernel.backends.kubernetes import queues, trouble
 from airflow_zernel.backends.kubernetes.kinds import Kind
-from airflow_zernel.backends.kubernetes.resources import Object, condition, dig
+from airflow_zernel.backends.kubernetes.resources import POD_GROUPS, Object, condition, dig
 from airflow_zernel.backends.kubernetes.runs import Run
 from airflow_zernel.core.facts import Fault, Node, Presence, Snapshot
 from airflow_zernel.core.record import Stop
@@ -25,7 +25,7 @@ class Scene:
     stop: Stop | None = None  # as it was recorded when the job object went
     helpers: list[Object] = field(default_factory=list)  # pods that are not nodes
     events: list[Object] = field(default_factory=list)  # oldest first
-    queued_as: list[Object] = field(default_factory=list)  # Kueue's workloads, or Volcano's pod groups
+    queued_as: list[Object] = field(default_factory=list)  # Kueue's workloads and Volcano's pod groups
     is_reading: bool = False  # the log of a container that ran before the agent has not been read to its end
     is_settled: bool = False  # it has been waiting for long enough that the controllers' caches have caught up
 
@@ -130,12 +130,21 @@ class Scene:
     @cached_property
     def _is_held(self) -> bool:
         """Something other than a slow controller is why there is no pod."""
-        if self.job is None or self.is_suspended or not self.is_settled:
-            return True
-        if self.kind.options.volcano_queue and queues.volcano_reason(self.queued_as, self.events):
+        if self.job is None or self.is_suspended or not self.is_settled or self._volcano_reason:
             return True
         has_no_place = any(not pod["spec"].get("nodeName") for pod in self.helpers)
         return has_no_place or "exceeded quota" in (trouble.creation_problem(self.events) or "")
+
+    @cached_property
+    def _workloads(self) -> list[Object]:
+        return [each for each in self.queued_as if each["kind"] != POD_GROUPS.kind]
+
+    @cached_property
+    def _volcano_reason(self) -> str | None:
+        for group in (each for each in self.queued_as if each["kind"] == POD_GROUPS.kind):
+            if reason := queues.volcano_reason([group], self.events):
+                return f"Volcano has not admitted the job to the queue {dig(group, 'spec', 'queue')}: {reason}"
+        return None
 
     def _node_fault(self, index: int, run: Run | None) -> Fault | None:
         if run and (run.fault or run.state == "succeeded"):
@@ -164,7 +173,7 @@ class Scene:
     def _suspension_fault(self) -> Fault | None:
         what = f"{self.kind.resource.kind} {self.kind.name}"
         if self.is_suspended and self.has_begun:
-            why = queues.kueue_eviction(self.queued_as)
+            why = queues.kueue_eviction(self._workloads)
             return Fault("preempted", f"The {what} was suspended" + (f": {why}" if why else "."))
         return None
 
@@ -193,13 +202,13 @@ class Scene:
 
     def _reasons(self) -> Iterator[str]:
         """Why the job is waiting, the most telling first."""
-        options, kind = self.kind.options, self.kind.resource.kind
+        kind = self.kind.resource.kind
         if self.job is None:
             return
-        if self.is_suspended and (reason := queues.kueue_reason(self.queued_as)):
+        if self.is_suspended and (reason := queues.kueue_reason(self._workloads)):
             yield f"Kueue has not admitted the job: {reason}"
-        if options.volcano_queue and (reason := queues.volcano_reason(self.queued_as, self.events)):
-            yield f"Volcano has not admitted the job to the queue {options.volcano_queue}: {reason}"
+        if self._volcano_reason:
+            yield self._volcano_reason
         pods = [*self.helpers, *(run.pod for run in self._all_runs if not run.started and not run.is_over)]
         yield from (
             f"A pod has no node: {why}" for pod in pods if (why := trouble.scheduling_problem(pod, self.events))

@@ -21,7 +21,7 @@ CODE_LIMIT = 20 * 2**20
 CHUNK = 1_000_000  # A ConfigMap holds 1 MiB.
 UPLOADS_AT_ONCE = 4
 
-INPUT = "/zernel/input"
+INPUT, INPUT_VOLUME = "/zernel/input", "zernel-input"
 SCRATCH = "/zernel/node"
 AGENT, PLAN, SECRETS_FILE = "agent.pyz", "plan.json", "secrets.json"
 KIND = f"{names.PREFIX}kind"
@@ -33,7 +33,7 @@ def chunk_name(record: Record, number: int) -> str:
 
 def input_volume(record: Record, chunks: Sequence[str]) -> Object:
     sources = [{"configMap": {"name": name}} for name in (record.name, *chunks)]
-    return {"projected": {"sources": [*sources, {"secret": {"name": record.name}}]}}
+    return {"name": INPUT_VOLUME, "projected": {"sources": [*sources, {"secret": {"name": record.name}}]}}
 
 
 def plan_object(record: Record, plan: Plan, kind: str) -> Object:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import time
 from contextlib import suppress
 
@@ -23,6 +24,8 @@ class Store:
         self._client, self._namespace = client, namespace
 
     async def read(self, slot: str) -> Record | None:
+        if not re.fullmatch(names.DNS_NAME, str(slot)):  # It is someone's typing, and must not become a path.
+            return None
         stored = await self._client.get(CONFIG_MAPS, self._namespace, slot)
         return _load(stored) if stored else None
 

@@ -32,8 +32,12 @@ LISTS = (
     "tolerations",
     "imagePullSecrets",
     "nodeSelectorTerms",
+    "matchExpressions",
+    "matchFields",
 )
+TEXTS = ("name", "mountPath")
 MAPS = (
+    "template",
     "metadata",
     "spec",
     "labels",
@@ -109,6 +113,8 @@ def _clean(value: Any, where: str, field: str = "", parent: str = "") -> Any:
 
 
 def _check_shape(value: Any, where: str, field: str) -> None:
+    if field in TEXTS and not isinstance(value, str):
+        raise BadSpec(f"{where}: should be text, so put it in quotes (got {value!r:.80}).")
     if field in MAPS and not isinstance(value, dict):
         raise BadSpec(f"{where}: should be a mapping (got {value!r:.80}).")
     if field in LISTS and not (isinstance(value, list) and all(isinstance(item, dict) for item in value)):

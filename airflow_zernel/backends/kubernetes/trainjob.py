@@ -11,8 +11,17 @@ from typing import Any
 from airflow_zernel.backends.kubernetes import pod, queues
 from airflow_zernel.backends.kubernetes.client import Client, Forbidden, NotFound
 from airflow_zernel.backends.kubernetes.kinds import Kind
-from airflow_zernel.backends.kubernetes.resources import CLUSTER_RUNTIMES, RUNTIMES, TRAIN_JOBS, Object, dig
+from airflow_zernel.backends.kubernetes.merge import merge_all
+from airflow_zernel.backends.kubernetes.resources import (
+    CLUSTER_RUNTIMES,
+    CONTAINER_LISTS,
+    RUNTIMES,
+    TRAIN_JOBS,
+    Object,
+    dig,
+)
 from airflow_zernel.backends.kubernetes.template import MAIN
+from airflow_zernel.backends.kubernetes.volumes import CLAIM
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec, Unreachable
 from airflow_zernel.core.spec import Spec
@@ -99,7 +108,7 @@ class TrainJob(Kind):
         options, runtime = self.options, self.options.runtime
         assert runtime
         stack = [kept for layer in pod.layers(options, self.record, chunks) if (kept := self._allowed(layer, say))]
-        template = pod.flatten(stack, NODE)
+        template = pod.flatten([self._kept_from_runtime(merge_all(layer.pod for layer in stack)), *stack], NODE)
         main = template["spec"]["containers"][0]
         trainer = {name: main.pop(field) for field, name in TRAINER_FIELDS.items() if field in main}
         spec: Object = {
@@ -112,6 +121,16 @@ class TrainJob(Kind):
         if deadline := template["spec"].pop("activeDeadlineSeconds", None):
             spec["activeDeadlineSeconds"] = deadline
         return self.resource.new(self._metadata(), spec={**spec, **self._overrides(template)})
+
+    def _kept_from_runtime(self, ours: Object) -> pod.Layer:
+        """What `ours` would replace whole, such as a node pool's tolerations, and claims that it may mount too."""
+        spec = {field: self._of_node(field) for field in ("tolerations", "affinity") if field in ours["spec"]}
+        claims = (each for each in self._of_node("volumes") or () if CLAIM in each)
+        spec["volumes"] = [each for each in claims if not each[CLAIM].get("readOnly")]
+        if "resources" in ours["spec"]["containers"][0]:
+            mains = (each for each in self._of_node("containers") or () if each["name"] == NODE)
+            spec["containers"] = [{"name": MAIN, "resources": each.get("resources", {})} for each in mains]
+        return pod.Layer("runtime", {"spec": {field: value for field, value in spec.items() if value}})
 
     def _overrides(self, template: Object) -> Object:
         options, targets = self.options, [{"name": NODE}]
@@ -147,9 +166,9 @@ class TrainJob(Kind):
         if "metadata" not in schema.pod_fields:
             yield from part.get("metadata", {})
         yield from (field for field in spec if field not in schema.pod_fields)
-        for role in ("containers", "initContainers"):
+        for role in CONTAINER_LISTS:
             # A patch for a container that the runtime lacks is accepted, and the job then never starts.
-            known = {each["name"] for each in self._of_node(role) or ()}
+            known = [each["name"] for each in self._of_node(role) or ()]
             for container in spec.get(role, ()):
                 is_main = role == "containers" and container["name"] == MAIN
                 if is_main or container.get("name") in known:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from airflow_zernel.backends.kubernetes.resources import Object, condition, dig
+from airflow_zernel.backends.kubernetes import master
+from airflow_zernel.backends.kubernetes.resources import CONTAINER_LISTS, Object, condition, dig
+from airflow_zernel.backends.kubernetes.shipping import INPUT_VOLUME
 from airflow_zernel.core.facts import Fault
 from airflow_zernel.core.spec import Cause
 
@@ -16,7 +18,10 @@ PASSING = re.compile(
     r"|already exists|object has been modified|status unknown for quota"
 )
 PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+START_ERRORS = ("StartError", "ContainerCannotRun")
 MISSING_OBJECT = re.compile(r'(secret|configmap|persistentvolumeclaim) "([^"]+)" not found|non-existent \w+ key')
+# In the words of runc, and of crun.
+MISSING_PROGRAM = re.compile(r"exec: .*(not found|no such file|permission denied)|executable file `.*` not found")
 CREATION_EVENTS = (
     "FailedCreate",
     "FailedCreatePod",
@@ -56,8 +61,10 @@ def start_fault(pod: Object, events: Sequence[Object]) -> Fault | None:
                 return Fault("image_pull", f"Pod {name} cannot pull {container['image']}: {answer}", advice)
         elif reason == "CreateContainerConfigError" and not PASSING.search(message):
             return Fault("bad_spec", f"Pod {name} cannot start: {message}", _create_it(pod, message))
+        elif reason == "CreateContainerError" and MISSING_PROGRAM.search(message):  # CRI-O looks before it starts.
+            return _missing_program(pod, container["name"], message)
     for event in own if condition(pod, "PodReadyToStartContainers") is None else ():
-        is_ours = '"zernel-input"' in event["message"]  # It was made a moment ago, and a kubelet's cache may lag.
+        is_ours = f'"{INPUT_VOLUME}"' in event["message"]  # It was made a moment ago, and a kubelet's cache may lag.
         if event["reason"] == "FailedMount" and MISSING_OBJECT.search(event["message"]) and not is_ours:
             return Fault("bad_spec", f"Pod {name} cannot start: {event['message']}", _create_it(pod, event["message"]))
     return None
@@ -131,12 +138,8 @@ def exit_fault(pod: Object, terminated: Object, *, has_verdict: bool) -> Fault |
         return Fault(
             "host_out_of_memory", f"Pod {name} passed its memory limit.", "Raise memory=, or load less at once."
         )
-    if terminated.get("reason") in ("StartError", "ContainerCannotRun"):
-        if re.search(r"exec: .*(not found|no such file|permission denied)", message):
-            advice = "Use an image with Python 3.8 or newer, and give its path in python= if it is not python3."
-            return Fault("bad_spec", f"The image of pod {name} has no such Python: {message}", advice)
-        cause: Cause = "driver" if "nvidia-container" in message else "unknown"
-        return Fault(cause, f"The container of pod {name} could not start: {message}")
+    if terminated.get("reason") in START_ERRORS:
+        return _unstartable(name, message)
     advice = "See the pod's last lines above. The image needs Python 3.8 or newer."
     return Fault("unknown", f"The agent in pod {name} exited with code {code} and gave no verdict.", advice)
 
@@ -147,11 +150,34 @@ def setup_fault(pod: Object) -> Fault | None:
     for container in containers(pod):
         ended = dig(container, "state", "terminated") or dig(container, "lastState", "terminated")
         if ended and ended["exitCode"] and container["name"] not in sidecars:
-            where = f"Container {container['name']} of pod {pod['metadata']['name']}"
-            cause: Cause = "host_out_of_memory" if ended.get("reason") == "OOMKilled" else "user_error"
-            text = f"{where} exited with code {ended['exitCode']} before training began. {ended.get('message', '')}"
-            return Fault(cause, text.strip(), "Its last lines are in the log above.")
+            return _setup_failure(pod["metadata"]["name"], container["name"], ended)
     return None
+
+
+def _setup_failure(pod: str, container: str, ended: Object) -> Fault:
+    reason, message = ended.get("reason"), ended.get("message", "")
+    text = f"Container {container} of pod {pod} exited with code {ended['exitCode']} before training began. {message}"
+    if container == master.WAIT:  # Ours, in the main container's image, so it is not the user's error.
+        return _unstartable(pod, message) if reason in START_ERRORS else Fault("unknown", text.strip())
+    cause: Cause = "host_out_of_memory" if reason == "OOMKilled" else "user_error"
+    return Fault(cause, text.strip(), "Its last lines are in the log above.")
+
+
+def _missing_program(pod: Object, container: str, message: str) -> Fault:
+    name = pod["metadata"]["name"]
+    specs = (each for field in CONTAINER_LISTS for each in pod["spec"].get(field, ()))
+    mounts = (mount["name"] for each in specs if each["name"] == container for mount in each.get("volumeMounts", ()))
+    if INPUT_VOLUME in mounts:  # Its command is ours.
+        return _unstartable(name, message)
+    return Fault("bad_spec", f"Container {container} of pod {name} cannot start: {message}", "Check its command.")
+
+
+def _unstartable(pod: str, message: str) -> Fault:
+    if MISSING_PROGRAM.search(message):
+        advice = "Use an image with Python 3.8 or newer, and give its path in python= if it is not python3."
+        return Fault("bad_spec", f"The image of pod {pod} has no such Python: {message}", advice)
+    cause: Cause = "driver" if "nvidia-container" in message else "unknown"
+    return Fault(cause, f"The container of pod {pod} could not start: {message}")
 
 
 def _about(pod: Object, events: Sequence[Object]) -> list[Object]:

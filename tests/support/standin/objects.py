@@ -33,7 +33,8 @@ def pod(job, role, index, init_image):
         if container["name"] == "pytorch" and not _named_ports(container):
             container.setdefault("ports", []).append({"name": PORT_NAME, "containerPort": _port(job, role)})
     if role == "Worker" and "Master" in replica_specs(job):
-        wait = f"until getent hosts {name(job, 'Master', 0)}; do sleep 0.5; done"
+        look = f"getent hosts {name(job, 'Master', 0)} && exit"
+        wait = f"n=0; while [ $((n += 1)) -le 400 ]; do {look}; sleep 0.5; done; exit 1"  # It gives up after 200 s.
         init = {"name": "init-pytorch", "image": init_image, "command": ["sh", "-c", wait]}
         spec.setdefault("initContainers", []).append(init)
     labels = {**metadata.get("labels", {}), **_labels(job, role, index)}
