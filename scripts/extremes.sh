@@ -2,8 +2,8 @@
 # For scripts/test: environments at the two ends of the supported range, which hold the wheel and not the checkout.
 
 make_oldest() {
-  # Airflow 3.1.0 sets few upper bounds and breaks on later libraries, so all else is as it was in its first week.
-  install_wheel .venv-oldest 3.10 --constraints <(lower_bounds) --exclude-newer 2025-10-01T00:00:00Z
+  # Airflow 3.1.8 sets few upper bounds and breaks on later libraries, so all else is as it was in its first week.
+  install_wheel .venv-oldest 3.10 --constraints <(lower_bounds) --exclude-newer 2026-03-15T00:00:00Z
 }
 
 make_newest() {
