@@ -28,7 +28,9 @@ def pool_backend(conn_id: str, target: Mapping[str, Any]) -> Backend:
 
 def _jump(conn_id: str, known_hosts: str | None) -> SSHRoute:
     connection = BaseHook.get_connection(conn_id)
-    has_own = connection.extra_dejson.keys() & {"known_hosts", "host_key", "no_host_key_check"}
+    # A form saves its empty fields, and `no_host_key_check: false` names nobody to trust.
+    extra = connection.extra_dejson
+    has_own = extra.get("known_hosts") or extra.get("host_key") or str(extra.get("no_host_key_check")).lower() == "true"
     address = parse_address(_hosts(connection, "jump_conn_id:")[0])
     return SSHRoute(address, _login(connection, None if has_own else known_hosts))
 

@@ -2,12 +2,14 @@
 
 import asyncio
 import json
+import re
 import socket
 import subprocess
 import sys
 
 import asyncssh
 import pytest
+from packaging.version import Version
 
 from airflow_zernel import targets
 from airflow_zernel.core.errors import BadSpec, Refused, Unreachable
@@ -125,6 +127,66 @@ def test_aliases_and_jumps_in_the_ssh_config_are_followed(gpu1, hosts, home):
     assert driver.run(new_record(script)).lines == [f"{hosts.other_user} {hosts.address('gpu1')}"]
 
 
+def test_an_ssh_config_that_openssh_accepts_is_accepted(gpu1, account, hosts, home):
+    run_command("ssh-keygen", "-q", "-t", "ed25519", "-a", "1", "-N", "locked", "-f", home / "locked")
+    config = f"""
+        Host far-*  # the second room
+          ProxyJump ssh://gate:22,{hosts.user}@gpu1
+        Host far-2
+          HostName gpu2  # new fans
+        Host far-3
+          HostName=gpu3
+        Host gate
+          HostName gpu1
+          User {account.name}
+        Host *
+          IdentityFile ~/.ssh/of_another_laptop
+          IdentityFile {home}/locked
+          IdentityFile {home}/locked.pub
+          IdentityFile {hosts.key_file} # this one
+          CertificateFile ~/.ssh/expired-cert.pub
+          UserKnownHostsFile ~/.ssh/missing {hosts.known_hosts}
+    """
+    takes_comments = Version(asyncssh.__version__) >= Version("2.24.2")
+    (home / ".ssh/config").write_text(config if takes_comments else re.sub("#.*", "", config))
+    driver = gpu1(target={"hosts": "far-2,far-3"}, known_hosts=None)
+    driver.check(new_record(nodes=2))
+    assert not driver.said
+    assert account.connections("gpu1") == 1
+    driver.close()
+    wait_until(lambda: not account.connections("gpu1"), "the jump host's connection to end")
+
+
+def test_identities_only_picks_one_of_an_agent_s_many_keys(gpu1, hosts, home, tmp_path_factory, monkeypatch):
+    address, others = tmp_path_factory.mktemp("agent") / "socket", [home / f"key{number}" for number in range(7)]
+    for key in others:  # more than an sshd lets a client try
+        run_command("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
+    (home / ".ssh/config").write_text(f"IdentitiesOnly yes\nIdentityFile ~/gone\nIdentityFile {hosts.key_file}.pub\n")
+    with subprocess.Popen(["ssh-agent", "-D", "-a", address], stdout=subprocess.DEVNULL) as agent:
+        try:
+            monkeypatch.setenv("SSH_AUTH_SOCK", str(address))
+            wait_until(lambda: not run_command("ssh-add", *others, hosts.key_file, check=False).returncode, "the agent")
+            assert logs_in(gpu1())
+        finally:
+            agent.kill()
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ("Host gpu1\n ProxyJump gpu2\nHost *\n UserKnownHostsFile none", "jump host gpu2: its host key is unknown"),
+        ("Host gpu1\n ProxyJump gpu2\nHost *\n UserKnownHostsFile {}", r"gpu2: authentication .* ~/.ssh/config"),
+        ("ProxyJump gpu2", "goes round in a circle. Set it to none for gpu2"),
+        ("Port twenty-two", "config line 1: Invalid Port"),
+        ("HostKeyAlias trainer-1", "add this to .*: trainer-1 ssh-ed25519"),
+    ],
+)
+def test_trouble_that_the_ssh_config_brings_is_named(gpu1, hosts, home, config, message):
+    (home / ".ssh/config").write_text(config.format(hosts.known_hosts))
+    with pytest.raises(Refused, match=message):
+        logs_in(gpu1(key_file=str(hosts.key_file), known_hosts=None))
+
+
 def test_an_ssh_config_cannot_switch_off_the_host_key_check(gpu1, hosts, home):
     (home / ".ssh/config").write_text("UserKnownHostsFile none\nStrictHostKeyChecking no\n")
     with pytest.raises(Refused, match="host key is unknown"):
@@ -161,6 +223,7 @@ def test_a_changed_host_key_is_refused_unless_the_connection_allows_it(gpu1, hos
         careless = gpu1(known_hosts=wrong, **key, **{extra: "true"})
         careless.check(new_record())
         assert [extra in text and text.startswith("WARNING") for text in careless.said] == [True]
+    assert logs_in(gpu1(known_hosts=wrong, **key, ignore_hostkey_verification="true"))  # the stock hook's older name
 
 
 def test_the_connection_s_algorithms_are_obeyed(gpu1, new_sshd, hosts):
@@ -292,7 +355,8 @@ def test_workers_that_an_sshd_turns_away_in_a_rush_try_again(pool, new_sshd, sta
 def test_hosts_that_only_a_jump_host_reaches(pool, account, hosts, connection):
     for host in ("gpu2", "gpu3"):
         hosts.cut_from_airflow(host)
-    jump = connection(host="gpu1", login=account.name, extra={"key_file": str(hosts.key_file)})
+    extra = {"key_file": str(hosts.key_file), "no_host_key_check": "false"}
+    jump = connection(host="gpu1", login=account.name, extra=extra)
     driver = pool(hosts="gpu2,gpu3", jump_conn_id=jump, known_hosts=hosts.known_hosts)
     record = driver.submit(new_record(HOLD, nodes=2))
     driver.until_holding(record)

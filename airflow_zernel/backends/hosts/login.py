@@ -6,7 +6,7 @@ import functools
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from asyncssh.encryption import get_default_encryption_algs, get_encryption_algs
 from asyncssh.kex import get_default_kex_algs
 from asyncssh.mac import get_default_mac_algs
 from asyncssh.public_key import get_default_certificate_algs, get_default_public_key_algs
-from pydantic import ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field
 
 from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.core.model import Model, Seconds
@@ -32,7 +32,9 @@ class Extras(Model):
     passphrase: Any = None
     host_key: str | None = None
     known_hosts: str | None = None
-    no_host_key_check: bool = False
+    no_host_key_check: bool = Field(
+        default=False, validation_alias=AliasChoices("no_host_key_check", "ignore_hostkey_verification")
+    )
     allow_host_key_change: bool = False
     look_for_keys: bool = True
     compress: bool = False
@@ -45,7 +47,7 @@ class Extras(Model):
 class Login:
     """Equal logins share connections. It holds the content of files, so that a changed key makes a new login."""
 
-    conn_id: str = field(compare=False)
+    source: str = field(compare=False)  # where a user would change it
     user: str | None
     port: int | None
     password: str | None = field(repr=False)
@@ -75,7 +77,12 @@ class Login:
         if self.check_host_key and not self.allow_host_key_change:
             return []
         extra = "allow_host_key_change" if self.check_host_key else "no_host_key_check"
-        return [f"The connection {self.conn_id} sets {extra}, so an impostor could get the job's code and secrets."]
+        return [f"{extra} is set in {self.source}, so an impostor could get the job's code and secrets."]
+
+    def for_configured_jump(self) -> Login:
+        """As with `ssh`, what is given for a host does not apply to its ProxyJump. A passphrase may open its key."""
+        plain = read_login("", extra={})
+        return replace(plain, source="~/.ssh/config", passphrase=self.passphrase, timeout=self.timeout)
 
 
 def read_login(
@@ -99,7 +106,7 @@ def read_login(
         text, name = _known_hosts(trusted if check else None)
         passphrase = extras.private_key_passphrase or extras.passphrase or (key and password)  # as paramiko has it
         login = Login(
-            conn_id=conn_id,
+            source=f"the connection {conn_id}",
             user=user or None,
             port=port or None,
             password=password or None,
