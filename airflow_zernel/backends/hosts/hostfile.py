@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from airflow_zernel.core.errors import BadSpec
 
 MOST_HOSTS = 4096
+MOST_SLOTS = 128  # a larger number after a colon can only be a port
 
 _ADDRESS = re.compile(
     r"(?:(?P<user>[^\s:/]+)@)?"
@@ -46,29 +47,42 @@ def expand_hosts(value: Any) -> list[str]:
     items = value.splitlines() if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         raise ValueError("should be a list of names, or text such as 'gpu1,gpu2'")
-    names: dict[tuple[str, int], str] = {}
-    for name in (name for item in items for name in _names(item)):
-        if _machine(name) in names:
-            raise ValueError(f"should name each host once, and has {name} twice")
-        names[_machine(name)] = name
-    if not names:
+    roster = _Roster()
+    for item in items:
+        roster.add(item)
+    if not roster.names:
         raise ValueError("should name at least one host")
-    return list(names.values())
+    return roster.names
 
 
 def read_hostfile(path: Path) -> list[str]:
-    names: dict[tuple[str, int], tuple[str, int]] = {}
-    for number, line in enumerate(_text(path).splitlines(), start=1):
+    roster = _Roster()
+    # Not `splitlines`, which would also end a comment at a form feed, and count lines as no editor does.
+    for number, line in enumerate(_text(path).split("\n"), start=1):
         try:
-            for name in _hosts_of_line(line):
-                if earlier := names.get(_machine(name)):
-                    raise ValueError(f"{name} is on line {earlier[1]} already. Name each host once")
-                names[_machine(name)] = name, number
+            roster.add(_without_slots(line.partition("#")[0].strip()), number)
         except ValueError as error:
             raise BadSpec(f"hostfile: {path}, line {number}: {error}.") from None
-    if not names:
+    if not roster.names:
         raise BadSpec(f"hostfile: {path} names no host.")
-    return [name for name, _ in names.values()]
+    return roster.names
+
+
+class _Roster:
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self._lines: dict[tuple[str, int], int | None] = {}  # where each machine was named
+
+    def add(self, text: str, line: int | None = None) -> None:
+        for name in _names(text):
+            if (machine := _machine(name)) in self._lines:
+                if earlier := self._lines[machine]:
+                    raise ValueError(f"{name} is on line {earlier} already. Name each host once")
+                raise ValueError(f"should name each host once, and has {name} twice")
+            if len(self.names) == MOST_HOSTS:
+                raise ValueError(f"should name at most {MOST_HOSTS} hosts")
+            self.names.append(name)
+            self._lines[machine] = line
 
 
 def _text(path: Path) -> str:
@@ -83,20 +97,11 @@ def _text(path: Path) -> str:
     return text
 
 
-def _hosts_of_line(line: str) -> list[str]:
-    line = line.partition("#")[0].strip()
+def _without_slots(line: str) -> str:
     for count in _SLOTS.findall(line):
         if not re.fullmatch("0*[1-9][0-9]*", count):
             raise ValueError(f"slots should be 1 or more (got {count!r}). To leave a host out, put # before it")
-    names = list(_names(_SLOTS.sub("", line)))
-    for name in names:
-        address = parse_address(name)
-        if address.port and address.port != 22 and address.port <= 128:
-            raise ValueError(
-                f"{name} could give a port or, as in MPICH, a number of slots. Write '{address.host} "
-                f"slots={address.port}', or set the port in the connection"
-            )
-    return names
+    return _SLOTS.sub("", line)
 
 
 def _names(text: str) -> Iterator[str]:
@@ -114,13 +119,24 @@ def _numbers(ranges: str) -> list[str]:
         match = re.fullmatch(r" *([0-9]+) *(?:- *([0-9]+) *)?", item)
         if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < MOST_HOSTS:
             raise ValueError(f"[{ranges}] should count upwards to at most {MOST_HOSTS} hosts, as [01-04] or [1,3-5] do")
-        numbers += [str(n).zfill(len(match[1])) for n in range(int(match[1]), int(match[2] or match[1]) + 1)]
+        first, last = match[1], match[2] or match[1]
+        numbers += [str(n).zfill(len(first)) for n in range(int(first), int(last) + 1)]
+        if numbers[-1] != last:
+            raise ValueError(f"[{ranges}] should pad both ends with zeros, as [01-04] does, or neither")
     return numbers
 
 
 def _machine(name: str) -> tuple[str, int]:
-    address = parse_address(name)
-    return address.host.lower(), address.port or 22
+    """What two names of one machine have in common. A name that could be a count of GPUs is refused."""
+    host, _, port = parse_address(name)
+    if host.isdigit():
+        raise ValueError(f"{name!r} should be a host, and is only a number. For several, write gpu[1,2] or gpu1,gpu2")
+    if port and port != 22 and port <= MOST_SLOTS:
+        raise ValueError(
+            f"{name} could give a port or, as in MPICH, a number of slots. Leave out ':{port}', and set "
+            "gpus_per_node, or the port in the connection"
+        )
+    return str(ipaddress.IPv6Address(host)) if ":" in host else host.lower(), port or 22
 
 
 def _is_ipv6(text: str) -> bool:
