@@ -15,6 +15,7 @@ from tests.hosts.driving import HOLD, new_bundle, new_record
 from tests.hosts.gpus import NvidiaSmi
 from tests.support import bed
 from tests.support.commands import run_command
+from tests.support.waiting import wait_until
 from tests.support.workspace import CHECKOUT
 
 HOSTS = ["gpu1", "gpu2"]
@@ -64,7 +65,7 @@ class Engine:
     def leftovers(self, host):
         containers = self.account.run(host, "podman ps -aq").stdout.split() if self.name == "podman" else []
         return containers + [
-            command for command in self.account.commands(host) if "job.py" in command or " run " in command
+            command for command in self.account.commands(host) if "job.py" in command or " inside " in command
         ]
 
 
@@ -129,6 +130,37 @@ def test_a_container_holds_its_lease_until_it_is_stopped(engine):
     assert not engine.leftovers("gpu1")
 
 
+def test_a_container_that_outlives_the_engine_s_client_keeps_its_lease(account, pool, hosts):
+    engine, smi = Engine("podman", account, pool), NvidiaSmi(account.programs.here, 1)
+    account.declare_devices("gpu1", smi.uuids)
+    driver, waiting = engine.driver(hosts="gpu1"), new_record(gpus_per_node=1)
+    record = driver.submit(new_record(HOLD, image=engine.image, gpus_per_node=1))
+    driver.until_holding(record)
+    driver.close()  # so that nothing clears up
+    clients = f"pgrep -u {account.uid} -f '^(sh -c name=|podman run)'"
+    hosts.console("gpu1", f"kill -KILL $({clients})")
+    wait_until(lambda: hosts.console("gpu1", clients, check=False).returncode, "the client to go")
+
+    rival = pool(account.login, hosts="gpu1", state_dir="~/rival")
+    assert any("job.py" in command for command in account.commands("gpu1"))
+    assert rival.place(waiting) is None
+    assert "1 leased to other tasks" in rival.first_snapshot(waiting).waiting
+    assert engine.driver(hosts="gpu1").until_ended(record).nodes[0].fault.cause == "node_lost"
+    wait_until(lambda: rival.place(waiting), "the card to be free")
+
+
+def test_preflight_looks_into_an_image_that_is_on_the_host(engine):
+    driver, image = engine.driver(hosts="gpu1"), engine.image
+    with pytest.raises(Refused, match=f"gpu1: launcher: {PYTHON} in {image} has no torch"):
+        driver.check(new_record(image=image, launcher="torchrun"))
+    driver.check(new_record(image=image, launcher="torchrun", setup="pip install torch"))
+    with pytest.raises(Refused, match=f"gpu1: cwd: there is no folder /app in {image}"):
+        driver.check(new_record(image=image, cwd="/app"))
+    with pytest.raises(Refused, match=f"gpu1: python: python9 does not start in {image}: .*python9"):
+        engine.driver(hosts="gpu1", python="python9").check(new_record(image=image))
+    assert not engine.leftovers("gpu1")
+
+
 def test_an_image_that_is_not_there_is_named_as_the_cause(engine):
     driver = engine.driver(hosts="gpu1")
     image = "localhost:1/missing:1" if engine.name == "podman" else "docker://localhost:1/missing:1"
@@ -139,7 +171,9 @@ def test_an_image_that_is_not_there_is_named_as_the_cause(engine):
 
 def test_a_stop_ends_a_pull_that_hangs(pool, account):
     """The engine is a stand-in, since the test bed has no registry."""
-    add_program(account.programs.here, "podman", '[ "$1" != run ] || { echo pulling; exec sleep 600; }')
+    add_program(
+        account.programs.here, "podman", "case $1 in image) exit 1 ;; run) echo pulling; exec sleep 600 ;; esac"
+    )
     driver = pool(account.login, hosts="gpu1", container="podman")
     record = driver.submit(new_record(image="large"))
     driver.until(record, lambda seen: seen.lines == ["pulling"] and seen.presences == ["starting"])
@@ -151,6 +185,13 @@ def test_a_stop_ends_a_pull_that_hangs(pool, account):
 def test_a_missing_engine_is_named(pool):
     with pytest.raises(Refused, match="container: apptainer is not on the PATH"):
         pool(container="apptainer").check(new_record(image="any"))
+
+
+def test_an_engine_that_the_login_may_not_use_is_named(pool, account):
+    """The engine is a stand-in."""
+    add_program(account.programs.here, "docker", "echo permission denied while trying to connect >&2; exit 1")
+    with pytest.raises(Refused, match=f"gpu1: container: docker does not work for {account.name}: permission denied"):
+        pool(account.login, hosts="gpu1", container="docker").check(new_record(image="any"))
 
 
 def test_the_command_for_docker():

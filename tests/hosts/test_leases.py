@@ -4,11 +4,13 @@ import asyncio
 import contextlib
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from airflow_zernel import targets
+from airflow_zernel.agent.serve.gpus import Gpus
 from airflow_zernel.backends.hosts import local_backend
 from airflow_zernel.core.errors import BadSpec, Refused
 from tests.hosts.driving import HOLD, new_record
@@ -73,6 +75,21 @@ def test_a_job_that_can_never_fit_fails_at_once(smi, local):
     smi.fail("Failed to initialize NVML: Driver/library version mismatch\nNVML library version: 550.54")
     with pytest.raises(Refused, match=r"nvidia-smi fails: .*Driver/library version mismatch"):
         wait_until(lambda: local.check(new_record(gpus_per_node=1)), "a fresh answer")
+
+
+def test_a_warning_or_one_faulty_card_leaves_the_others_in_use(smi, local):
+    smi.lose_card_0_and_warn()
+    assert local.run(new_record(SHOW, gpus_per_node=3)).lines == [",".join(smi.uuids[1:])]
+
+
+def test_waiting_tasks_share_one_wait_for_an_nvidia_smi_that_hangs(smi, monkeypatch):
+    monkeypatch.setattr("airflow_zernel.agent.serve.gpus.SMI_SECONDS", 0.5)
+    monkeypatch.setattr("airflow_zernel.agent.serve.gpus.FRESH_SECONDS", 600)
+    calls, gpus = smi.hang(), Gpus()
+    with ThreadPoolExecutor(8) as tasks:
+        counts = [tasks.submit(gpus.count, "job", None) for _ in range(8)]
+    assert all("nvidia-smi hangs" in str(count.exception()) for count in counts)
+    assert calls.read_text().count("\n") <= 1
 
 
 def test_a_lease_lasts_as_long_as_the_last_rank_even_without_the_agent(smi, local, rival, state):

@@ -1,3 +1,5 @@
+import venv
+
 import pytest
 
 from airflow_zernel import targets
@@ -50,6 +52,16 @@ def test_what_setup_may_yet_provide_is_not_demanded(drive, state):
         driver.check(new_record(cwd="/not/there"))
 
 
+def test_what_setup_has_not_provided_is_named_by_the_node(runner, state, tmp_path):
+    venv.create(tmp_path / "bare", symlinks=True)
+    bare = runner.run(
+        "print('ran')", setup="true", target=targets.local(python=tmp_path / "bare/bin/python", state_dir=state)
+    )
+    assert (bare.diagnosis["cause"], "torch" in bare.diagnosis["message"]) == ("import_error", True)
+    missing = runner.run("print('ran')", setup="true", target=targets.local(python="python9", state_dir=state))
+    assert (missing.diagnosis["cause"], "no python9" in missing.diagnosis["message"]) == ("bad_spec", True)
+
+
 def test_an_unused_image_is_mentioned(local):
     local.check(new_record(image="ranker:12"))
     assert local.said == ["image is unused: a local job has no container."]
@@ -100,3 +112,14 @@ def test_hosts_that_cannot_reach_each_other_are_named(pool, hosts):
     with pytest.raises(Refused) as refusal:
         pool().check(new_record(nodes=3))
     assert str(refusal.value).splitlines()[:-1] == [f"gpu3: cannot reach gpu1 at {hosts.address('gpu1')}."]
+
+
+@pytest.mark.exclusive
+def test_a_spare_that_the_others_cannot_reach_gets_a_warning(pool, hosts):
+    hosts.cut_between("gpu1", "gpu3")
+    driver = pool()
+    driver.check(new_record(nodes=2))
+    (warning,) = driver.said
+    assert warning.startswith(
+        f"WARNING: gpu3: cannot reach gpu1 at {hosts.address('gpu1')}. A job that uses this spare"
+    )

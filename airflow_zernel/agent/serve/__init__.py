@@ -4,7 +4,11 @@ from __future__ import annotations
 
 
 def main(argv: list[str]) -> None:
-    """The last argument is the state folder."""
+    """`STATE_DIR` on the host, or `inside PLAN_FILE CARD...` in a container that it has started."""
+    if argv[0] == "inside":
+        from airflow_zernel.agent.serve.inside import hold_and_run
+
+        hold_and_run(argv[1], argv[2:])
     from airflow_zernel.agent.serve.server import serve
 
-    serve(argv[-1])
+    serve(argv[0])

@@ -7,14 +7,15 @@ import getpass
 import io
 import os
 import shutil
-import subprocess
 from typing import TYPE_CHECKING, NamedTuple
 
+from airflow_zernel.agent.serve.commands import ask
 from airflow_zernel.agent.serve.processes import VARIABLE
 
 if TYPE_CHECKING:
     from pathlib import Path
 
+    from airflow_zernel.agent.serve.commands import Answer
     from airflow_zernel.agent.serve.gpus import Gpu
 
 # This shell holds the node's locks and leases, which an engine's daemon cannot inherit. A container can outlive
@@ -29,14 +30,28 @@ class Container(NamedTuple):
     name: str
 
     def command(self, inside: list[str], folder: Path, mounts: list[str], gpus: list[Gpu]) -> list[str]:
-        binds = [_bind(path) for path in dict.fromkeys([str(folder), *mounts])]
+        run = self._run(inside, [str(folder), *mounts], gpus)
+        return run if self.engine == "apptainer" else ["sh", "-c", _KEEPER, "zernel-container", self.name, *run]
+
+    def trouble(self) -> str | None:
+        """Why the engine cannot be used, such as a daemon that is down, or closed to this login."""
+        if not shutil.which(self.engine):
+            return "is not on the PATH."
+        answer = None if self.engine == "apptainer" else ask([self.engine, "ps", "--quiet"], 10)
+        return f"does not work for {getpass.getuser()}: {answer.complaint}" if answer and answer.code else None
+
+    def probe(self, inside: list[str]) -> Answer | None:
+        """Run something brief in the image. None if that would take a pull, or if the engine is slow."""
         if self.engine == "apptainer":
-            flags = ["--pid", "--cleanenv", "--writable-tmpfs", *(["--nv"] if gpus else []), *binds]
-            image = self.image if self.image.startswith("/") or "://" in self.image else f"docker://{self.image}"
-            return [self.engine, "exec", *flags, *self.arguments, image, *inside]
-        flags = [*self._flags(gpus), *binds, f"--env={VARIABLE}", f"--entrypoint={inside[0]}"]
-        run = [self.engine, "run", *flags, *self.arguments, self.image, *inside[1:]]
-        return ["sh", "-c", _KEEPER, "zernel-container", self.name, *run]
+            is_here = os.path.exists(self._apptainer_image)
+        else:
+            found = ask([self.engine, "image", "inspect", self.image], 10)
+            is_here = bool(found and not found.code)
+        if not is_here:
+            return None
+        if (answer := ask(self._run(inside, [], []))) is None:
+            self.remove()
+        return answer
 
     @property
     def hides_gpus(self) -> bool:
@@ -48,11 +63,25 @@ class Container(NamedTuple):
         if self.engine == "apptainer":
             return True
         try:
-            self._ask("rm", "--force", self.name)
-            left = self._ask("ps", "--quiet", f"--filter=name=^{self.name}$")
-        except (OSError, subprocess.TimeoutExpired):
+            ask([self.engine, "rm", "--force", self.name])
+            left = ask([self.engine, "ps", "--quiet", f"--filter=name=^{self.name}$"])
+        except OSError:
             return False
-        return not left.returncode and not left.stdout.strip()
+        return bool(left and not left.code and not left.output.strip())
+
+    @property
+    def _apptainer_image(self) -> str:
+        """For Apptainer, which takes a bare name for a file's."""
+        image = os.path.expanduser(self.image)
+        return image if image.startswith("/") or "://" in image else f"docker://{image}"
+
+    def _run(self, inside: list[str], mounts: list[str], gpus: list[Gpu]) -> list[str]:
+        binds = [_bind(path) for path in dict.fromkeys(mounts)]
+        if self.engine == "apptainer":
+            flags = ["--pid", "--cleanenv", "--writable-tmpfs", *(["--nv"] if gpus else []), *binds]
+            return [self.engine, "exec", *flags, *self.arguments, self._apptainer_image, *inside]
+        flags = [*self._flags(gpus), *binds, f"--env={VARIABLE}", f"--entrypoint={inside[0]}"]
+        return [self.engine, "run", *flags, *self.arguments, self.image, *inside[1:]]
 
     def _flags(self, gpus: list[Gpu]) -> list[str]:
         flags = ["--rm", "--interactive", f"--name={self.name}", "--network=host", "--log-driver=none"]
@@ -66,12 +95,9 @@ class Container(NamedTuple):
         devices = ",".join(gpu.name for gpu in gpus)
         return [*flags, "--ulimit=memlock=-1", *([f'--gpus="device={devices}"'] if gpus else [])]
 
-    def _ask(self, *arguments: str) -> subprocess.CompletedProcess[bytes]:
-        return subprocess.run([self.engine, *arguments], stdin=subprocess.DEVNULL, capture_output=True, timeout=25)
-
 
 def _bind(path: str) -> str:
     """All three engines read --mount as CSV. The shorter --volume cannot hold the colons of a timestamp."""
     row = io.StringIO()
-    csv.writer(row, lineterminator="").writerow(["type=bind", f"source={path}", f"destination={path}"])
-    return f"--mount={row.getvalue()}"
+    csv.writer(row).writerow(["type=bind", f"source={path}", f"destination={path}"])
+    return f"--mount={row.getvalue()[:-2]}"  # less the line's end

@@ -3,23 +3,31 @@
 A lease is a socket bound to a name in Linux's abstract namespace. The kernel gives a name to one socket at a time,
 whatever the login, and frees it when the last process that inherited the socket is gone. Unlike a lock file, it has
 no permissions to get wrong, and no cleaner of /tmp can remove it.
+
+An engine passes no socket into a container, so the ranks in there hold a second name. A card is leased while either
+name is held.
 """
 
 from __future__ import annotations
 
 import shutil
 import socket
-import subprocess
 import threading
 import time
 from typing import NamedTuple
 
+from airflow_zernel.agent.serve.commands import ask
 from airflow_zernel.agent.serve.wire import Declined
 
 # A worker whose machine dies between reserving and starting closes no connection.
 RESERVATION_SECONDS = 600
 # Waiting tasks all ask the same question, and nvidia-smi is slow.
 FRESH_SECONDS = 2
+SMI_SECONDS = 25
+SMI_WARNING = 14  # its exit code for a corrupted infoROM, with which a card still works
+
+_LEASE = "\0airflow-zernel/gpu/{}"
+_INSIDE = f"{_LEASE}/container"
 
 
 class Gpu(NamedTuple):
@@ -32,13 +40,8 @@ class Gpu(NamedTuple):
         """As CUDA_VISIBLE_DEVICES takes it. A UUID means the same card however CUDA numbers them."""
         return self.uuid or str(self.number)
 
-    @property
-    def address(self) -> str:
-        return f"\0airflow-zernel/gpu/{self.name}"
-
     def is_leased(self) -> bool:
-        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-            return probe.connect_ex(self.address) == 0
+        return _is_held(_LEASE.format(self.name)) or _is_held(_INSIDE.format(self.name))
 
 
 class Lease(NamedTuple):
@@ -51,10 +54,14 @@ def release(leases: list[Lease]) -> None:
         lease.holder.close()
 
 
+def hold_from_inside(card: str) -> socket.socket | None:
+    return _hold(_INSIDE.format(card))
+
+
 class Gpus:
     def __init__(self) -> None:
         self._asking, self._reserving = threading.Lock(), threading.RLock()
-        self._cards: list[Gpu] = []
+        self._cards: list[Gpu] | str = []  # or why they are not known
         self._asked = -float("inf")
         self._reserved: dict[str, list[Lease]] = {}
 
@@ -93,15 +100,24 @@ class Gpus:
             if allowed is None:
                 raise Declined("nvidia-smi is not on the PATH. Install the driver or, over SSH, set gpus=.")
             return [Gpu(number, None, busy=False) for number in allowed]
-        oldest = time.monotonic() - max_age
-        with self._asking:
-            if self._asked < oldest:
-                asked = time.monotonic()
-                self._cards, self._asked = _inventory(), asked
-            cards = self._cards
+        cards = self._inventory(max_age)
         if missing := sorted(set(allowed or ()) - {gpu.number for gpu in cards}):
             raise Declined(f"gpus names device {missing[0]}, but nvidia-smi lists {[gpu.number for gpu in cards]}.")
         return [gpu for gpu in cards if allowed is None or gpu.number in allowed]
+
+    def _inventory(self, max_age: float) -> list[Gpu]:
+        """A failure is shared too, or each task would wait out a hang in turn, and hold up the host's channel."""
+        oldest = time.monotonic() - max_age
+        with self._asking:
+            if self._asked < oldest:
+                self._asked = time.monotonic()
+                try:
+                    self._cards = _list_cards()
+                except Declined as error:
+                    self._cards, self._asked = str(error), time.monotonic()
+            if isinstance(self._cards, str):
+                raise Declined(self._cards)
+            return self._cards
 
     def _take(self, allowed: list[int] | None, count: int) -> list[Lease]:
         leases = []
@@ -120,27 +136,39 @@ class Gpus:
 
 
 def _lease(gpu: Gpu) -> Lease | None:
+    holder = _hold(_LEASE.format(gpu.name))
+    if holder and _is_held(_INSIDE.format(gpu.name)):
+        holder.close()
+        return None
+    return Lease(gpu, holder) if holder else None
+
+
+def _hold(address: str) -> socket.socket | None:
     holder = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
     try:
-        holder.bind(gpu.address)
+        holder.bind(address)
     except OSError:
         holder.close()
         return None
-    return Lease(gpu, holder)
+    return holder
 
 
-def _inventory() -> list[Gpu]:
-    cards = _query("--query-gpu=index,uuid")
+def _is_held(address: str) -> bool:
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(address) == 0
+
+
+def _list_cards() -> list[Gpu]:
+    """Warnings come among the rows, and a faulty card has a word in brackets in place of its UUID."""
+    cards = [row for row in _query("--query-gpu=index,uuid") if row[0].isdigit() and row[-1].startswith("GPU-")]
     busy = {row[0] for row in _query("--query-compute-apps=gpu_uuid,pid")}
-    return [Gpu(int(row[0]), row[1], row[1] in busy) for row in cards if row[0].isdigit()]
+    return [Gpu(int(number), uuid, uuid in busy) for number, uuid in cards]
 
 
 def _query(question: str) -> list[list[str]]:
-    command = ["nvidia-smi", question, "--format=csv,noheader"]
-    try:
-        answer = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=25)
-    except subprocess.TimeoutExpired:
-        raise Declined("nvidia-smi hangs, which usually means a faulty GPU or driver.") from None
-    if answer.returncode:
-        raise Declined(f"nvidia-smi fails: {' '.join((answer.stdout + answer.stderr).split())[:300]}")
-    return [[field.strip() for field in line.split(",")] for line in answer.stdout.splitlines()]
+    answer = ask(["nvidia-smi", question, "--format=csv,noheader"], SMI_SECONDS)
+    if answer is None:
+        raise Declined("nvidia-smi hangs, which usually means a faulty GPU or driver.")
+    if answer.code not in (0, SMI_WARNING):
+        raise Declined(f"nvidia-smi fails: {answer.complaint}")
+    return [[field.strip() for field in line.split(",")] for line in answer.output.splitlines()]

@@ -7,7 +7,6 @@ import getpass
 import os
 import shutil
 import socket
-import subprocess
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -15,7 +14,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.agent import network
-from airflow_zernel.agent.launchers import LAUNCHERS
+from airflow_zernel.agent.serve import software
+from airflow_zernel.agent.serve.commands import ask
+from airflow_zernel.agent.serve.containers import Container
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
@@ -23,11 +24,11 @@ if TYPE_CHECKING:
 LEAST_DISK = 64 * 2**20
 LITTLE_DISK = 2**30
 DIAL_SECONDS = 10
-_FIND = "import importlib.util as u, sys; sys.exit(sys.argv[1] and not u.find_spec(sys.argv[1]) and 77 or 0)"
 
 
-def inspect(state: Path, plan: dict[str, Any], engine: str | None) -> dict[str, list[str]]:
-    problems, warnings = list(_software(plan, engine)), list(_logind())
+def inspect(state: Path, plan: dict[str, Any], container: list[Any] | None) -> dict[str, list[str]]:
+    lack = software.shortfall(plan, Container(*container) if container else None)
+    problems, warnings = [lack] if lack else [], list(_logind())
     folders = {"state_dir": str(state), "checkpoint_dir": plan["checkpoint_dir"], "log_dir": plan["log_dir"]}
     for name, path in folders.items():
         if not path or not path.startswith(("/", "~")):
@@ -36,7 +37,7 @@ def inspect(state: Path, plan: dict[str, Any], engine: str | None) -> dict[str, 
         existing = next(folder for folder in (wanted, *wanted.parents) if os.path.exists(folder))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             # `setup` may mount it, or make it with sudo.
-            found = warnings if plan["setup"] and not engine else problems
+            found = warnings if plan["setup"] and not container else problems
             found.append(f"{name}: {existing} is not a folder that {getpass.getuser()} may write to.")
         elif (free := shutil.disk_usage(existing).free) < LITTLE_DISK:
             found = problems if free < LEAST_DISK else warnings
@@ -45,35 +46,6 @@ def inspect(state: Path, plan: dict[str, Any], engine: str | None) -> dict[str, 
         names = ", ".join(name for _, name in socket.if_nameindex())
         problems.append(f"interface: no interface {plan['interface']} has an address. The host has {names}.")
     return {"problems": problems, "warnings": warnings}
-
-
-def _software(plan: dict[str, Any], engine: str | None) -> Iterator[str]:
-    """What is in an image, or there only after `setup`, cannot be seen from here."""
-    if engine and not shutil.which(engine):
-        yield f"container: {engine} is not on the PATH."
-    if engine or plan["setup"]:
-        return
-    cwd = os.path.expanduser(plan["cwd"] or "/")
-    if not os.path.isdir(cwd):
-        yield f"cwd: there is no folder {cwd}."
-        return
-    package = (LAUNCHERS[plan["launcher"]].module or "").partition(".")[0]
-    if not package and plan["command"]:
-        return
-    python, advice = os.path.expanduser(plan["python"]), "Name the training environment's Python in python="
-    if not os.path.isabs(python) and os.sep in python:
-        return  # it may come with the code
-    try:
-        answer = _run([python, "-c", _FIND, package], cwd=cwd, env={**os.environ, **plan["env"]})
-    except OSError as error:
-        yield f"python: {python} cannot be run ({error.strerror}). {advice}, or activate it in setup."
-    except subprocess.TimeoutExpired:
-        yield f"python: {python} hangs. Is its file system mounted?"
-    else:
-        if answer.returncode == 77:
-            yield f"launcher: {python} has no {package}, which {plan['launcher']} needs. {advice}, or install it."
-        elif answer.returncode:
-            yield f"python: {python} does not start: {answer.stderr.strip()[-300:]}"
 
 
 def _logind() -> Iterator[str]:
@@ -94,15 +66,10 @@ def _logind() -> Iterator[str]:
 def _logind_says(setting: str) -> bool:
     manager = ["org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"]
     try:
-        return _run(["busctl", "--timeout=2", "get-property", *manager, setting]).stdout.strip() == "b true"
-    except (OSError, subprocess.TimeoutExpired):
+        answer = ask(["busctl", "--timeout=2", "get-property", *manager, setting], 5)
+    except OSError:
         return False
-
-
-def _run(command: list[str], **options: Any) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=45, **options
-    )
+    return bool(answer and answer.output.strip() == "b true")
 
 
 def await_calls(interface: str | None) -> dict[str, Any]:

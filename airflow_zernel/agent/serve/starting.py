@@ -108,10 +108,10 @@ def _prepare(node: Node, order: Order, plan: dict[str, Any], gpus: list[Gpu], zi
     agent, plan_file = node.folder / "agent.pyz", node.folder / "plan.json"
     agent.write_bytes(zipapp)  # its own, so that no upgrade or pruning touches a running job
     plan_file.write_text(json.dumps(plan))
-    arguments = [str(agent), "run", str(plan_file)]
-    if order.container:
-        return order.container.command([plan["python"], *arguments], node.folder, mounts, gpus)
-    return [sys.executable, *arguments]
+    if not order.container:
+        return [sys.executable, str(agent), "run", str(plan_file)]
+    inside = [plan["python"], str(agent), "serve", "inside", str(plan_file), *(gpu.name for gpu in gpus)]
+    return order.container.command(inside, node.folder, mounts, gpus)
 
 
 def _reap(agent: subprocess.Popen[bytes], on_exit: Callable[[], None]) -> None:

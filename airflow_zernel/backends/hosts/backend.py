@@ -75,7 +75,7 @@ class HostsBackend:
         needed = self._placer.hosts_needed(record)
         fit = preflight.judge(await self._placer.survey(record), needed, say)
         if len(fit) >= needed > 1:
-            await preflight.check_network(self._pool, fit[:needed], self._options.interface)
+            await preflight.check_network(self._pool, fit, needed, self._options.interface, say)
 
     async def read(self, slot: str, nodes: int | None = None) -> Record | None:
         return await self._ledger.read(slot, nodes)
@@ -163,7 +163,6 @@ class HostsBackend:
             interface=options.interface,
             master_port=options.master_port,
         )
-        container = [options.container, record.spec.image, options.container_args, f"zernel-{record.name}-{index}"]
         started: Link | None = await self._pool.ask(
             record.hosts[index],
             "jobs.start",
@@ -172,7 +171,7 @@ class HostsBackend:
             secrets=dict(secrets),
             token=link["token"],
             code=record.code,
-            container=container if options.container else None,
+            container=options.container_for(record.spec.image, f"{record.name}-{index}"),
             loopback=self._local,
             gpus=options.gpus,
         )

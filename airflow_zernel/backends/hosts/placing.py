@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import random
 import time
+import uuid
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -117,7 +118,8 @@ class Placer:
         if inspected != plan or time.monotonic() - when > INSPECTION_SECONDS:
             if record.generation > 1:  # the host may have been away when the last one was stopped
                 await self._pool.ask(name, "jobs.clear", slot=record.slot, generation=record.generation - 1)
-            inspection = await self._pool.ask(name, "preflight.inspect", plan=plan, engine=self._options.container)
+            container = self._options.container_for(record.spec.image, f"preflight-{uuid.uuid4().hex}")
+            inspection = await self._pool.ask(name, "preflight.inspect", plan=plan, container=container)
             self._inspections[name] = time.monotonic(), plan, inspection
         return inspection
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable
+from typing import Any
 
 from airflow_zernel.backends.hosts.placing import Survey
-from airflow_zernel.backends.hosts.pool import Pool
+from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import Refused, Unreachable
 
+NETWORK_ADVICE = "Training needs every TCP port open between the hosts. Check their firewalls, or set interface=."
+
 
 def judge(survey: Survey, needed: int, say: Say) -> list[str]:
-    """Return the hosts that are fit. One that falls short only fails the job if the job cannot do without it."""
+    """Return the fit hosts, the free ones first. One that falls short only fails a job that cannot do without it."""
     reports, missing = survey.reports.given, survey.reports.missing
     fit = [name for name, report in reports.items() if not report.problems]
     silent = [error for error in missing.values() if isinstance(error, Unreachable)]
@@ -25,23 +28,35 @@ def judge(survey: Survey, needed: int, say: Say) -> list[str]:
         say(f"WARNING: not using {shortfall}")
     for warning in _grouped((name, warning) for name in fit for warning in reports[name].warnings):
         say(f"WARNING: {warning}")
-    return fit
+    return sorted(fit, key=lambda name: name not in survey.free)
 
 
-async def check_network(pool: Pool, hosts: list[str], interface: str | None) -> None:
-    """Try the calls that a job makes first: every node to node 0, and each to the next in the ring."""
-    listening = (await pool.ask_all(hosts, "preflight.await_calls", interface=interface)).complete()
-    ring = zip(hosts, [*hosts[1:], hosts[0]], strict=True)
-    calls = list(dict.fromkeys([*((name, hosts[0]) for name in hosts[1:]), *ring]))
-    reached = await asyncio.gather(*(pool.ask(one, "preflight.call", **listening[other]) for one, other in calls))
-    failures = [
-        f"{one}: cannot reach {other} at {' or '.join(listening[other]['addresses']) or 'any address'}."
-        for (one, other), success in zip(calls, reached, strict=True)
-        if not success
-    ]
-    if failures:
-        advice = "Training needs every TCP port open between the hosts. Check their firewalls, or set interface=."
-        raise Refused("\n".join([*failures, advice]))
+async def check_network(pool: Pool, fit: list[str], needed: int, interface: str | None, say: Say) -> None:
+    """Try the calls that a job makes first, and those that a spare would make in a node's place."""
+    nodes, spares = fit[:needed], fit[needed:]
+    listening = await pool.ask_all(fit, "preflight.await_calls", interface=interface)
+    ring = zip(nodes, [*nodes[1:], nodes[0]], strict=True)
+    calls = [*((name, nodes[0]) for name in nodes[1:]), *ring]
+    spare_calls = [call for name in spares for call in ((name, nodes[0]), (nodes[-1], name))]
+    failures, spare_failures = await asyncio.gather(
+        _failures(pool, listening, calls), _failures(pool, listening, spare_calls)
+    )
+    if refusals := list(filter(None, failures.complete().values())):
+        raise Refused("\n".join([*refusals, NETWORK_ADVICE]))
+    # A spare that has gone silent since is passed over when it is needed.
+    for failure in filter(None, spare_failures.given.values()):
+        say(f"WARNING: {failure} A job that uses this spare may not start. {NETWORK_ADVICE}")
+
+
+async def _failures(pool: Pool, listening: Answers[Any], calls: list[tuple[str, str]]) -> Answers[str | None]:
+    async def call(one: str, other: str) -> str | None:
+        if other in listening.missing:
+            raise listening.missing[other]
+        if await pool.ask(one, "preflight.call", **listening.given[other]):
+            return None
+        return f"{one}: cannot reach {other} at {' or '.join(listening.given[other]['addresses']) or 'any address'}."
+
+    return await at_once({f"{one} {other}": call(one, other) for one, other in dict.fromkeys(calls)})
 
 
 def _grouped(findings: Iterable[tuple[str, str]]) -> list[str]:

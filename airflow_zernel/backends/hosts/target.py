@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from airflow_zernel.agent.serve.containers import Container
 from airflow_zernel.backends.hosts.hostfile import expand_hosts, read_hostfile
 from airflow_zernel.core.model import Model, Name, Seconds
 from airflow_zernel.core.spec import NodePath, Words
@@ -22,6 +23,12 @@ def _sorted_set(numbers: list[int]) -> list[int]:
     return sorted(set(numbers))
 
 
+def _without_colon(path: str) -> str:
+    if ":" in path:
+        raise ValueError("should have no colon, since a file in it goes on the job's PYTHONPATH")
+    return path
+
+
 Devices = Annotated[
     list[Annotated[int, Field(ge=0)]], Field(min_length=1), BeforeValidator(_as_items), AfterValidator(_sorted_set)
 ]
@@ -31,7 +38,7 @@ class Target(Model):
     """What `local` and `ssh` have in common."""
 
     python: Name = "python3"
-    state_dir: NodePath = "~/.airflow-zernel"
+    state_dir: Annotated[NodePath, AfterValidator(_without_colon)] = "~/.airflow-zernel"
 
 
 class LocalTarget(Target):
@@ -47,6 +54,11 @@ class Options(Model):
     interface: Name | None = None
     master_port: int | None = Field(default=None, ge=1, le=65535)
     lost_after: Seconds = 120
+
+    def container_for(self, image: str | None, name: str) -> Container | None:
+        if not (self.container and image):
+            return None
+        return Container(self.container, image, self.container_args, f"zernel-{name}")
 
 
 class SSHTarget(Target, Options):

@@ -1,0 +1,22 @@
+"""The agent's first step in a container, where no lease can be inherited."""
+
+from __future__ import annotations
+
+import json
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from airflow_zernel.agent.run import run
+from airflow_zernel.agent.serve.gpus import hold_from_inside
+
+
+def hold_and_run(plan_file: str, cards: list[str]) -> NoReturn:
+    """The ranks then hold the cards themselves, whatever becomes of the engine's client."""
+    holders = [holder for card in cards if (holder := hold_from_inside(card))]
+    if len(holders) < len(cards):
+        sys.exit("Another job's container took the GPUs before this one had started.")
+    plan = json.loads(Path(plan_file).read_bytes())
+    plan["held_fds"] = [holder.fileno() for holder in holders]
+    Path(plan_file).write_text(json.dumps(plan))
+    run(plan_file)
