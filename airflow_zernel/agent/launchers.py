@@ -81,11 +81,12 @@ def _has_strategy(plan: Plan) -> bool:
     if {"__use_deepspeed", "__use_fsdp", "__use_megatron_lm"}.intersection(flags):
         return True
     if "__config_file" in flags[:-1]:
-        config = Path(plan.cwd or Path(plan.folder, "work")).expanduser() / words[flags.index("__config_file") + 1]
+        name = words[flags.index("__config_file") + 1]
     else:  # what `accelerate config` saved
         env = {**os.environ, **plan.env}
-        home = env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-        config = Path(home, "accelerate/default_config.yaml").expanduser()
+        home = env.get("HF_HOME", os.path.join(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface"))
+        name = os.path.expanduser(os.path.join(home, "accelerate/default_config.yaml"))
+    config = Path(plan.cwd or Path(plan.folder, "work")).expanduser() / name
     text = config.read_text("utf-8", "replace") if config.is_file() else ""  # accelerate says if it is missing
     return bool(re.search(r"^[^#\n]*distributed_type\W+(DEEPSPEED|FSDP|MEGATRON_LM)", text, re.MULTILINE))
 
@@ -118,7 +119,7 @@ LAUNCHERS = {
         "torch.distributed.run",
         _torchrun_flags,
         ("--nnodes", "--nproc", "--node-rank", "--master-", "--rdzv-backend", "--rdzv-endpoint", "--standalone",
-         "--max-restarts", "--module", "--no-python", "--run-path"),
+         "--max-restarts", "--module", "-m", "--no-python", "--run-path"),
     ),
     "accelerate": Launcher(
         "accelerate.commands.launch",

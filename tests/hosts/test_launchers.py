@@ -62,8 +62,46 @@ def test_accelerate_is_always_distributed_and_keeps_the_user_s_strategy(tmp_path
 
 
 @pytest.mark.parametrize(
+    ("env", "folder"),
+    [
+        ({}, ".cache/huggingface"),
+        ({"XDG_CACHE_HOME": "~/cache"}, "cache/huggingface"),
+        ({"HF_HOME": "~/hf", "XDG_CACHE_HOME": "~/cache"}, "hf"),
+        ({"HF_HOME": "hf"}, "project/hf"),
+    ],
+)
+def test_accelerate_keeps_the_strategy_that_accelerate_config_saved(tmp_path, monkeypatch, env, folder):
+    monkeypatch.setattr("os.environ", {"HOME": str(tmp_path)})
+    plan, saved = {"nodes": 2, "env": env, "cwd": "~/project"}, tmp_path / folder / "accelerate/default_config.yaml"
+    saved.parent.mkdir(parents=True)
+    for kind, added in (("'NO'", True), ("MULTI_GPU", True), ("DEEPSPEED", False), ("FSDP", False)):
+        saved.write_text(f"compute_environment: LOCAL_MACHINE\ndistributed_type: {kind}\n")
+        assert ("--multi_gpu" in flags("accelerate", **plan)) == added
+    assert "--multi_gpu" in flags("accelerate", launcher_args=["--config_file=another.yaml"], **plan)
+
+
+def test_accelerate_s_saved_config_is_found_where_setup_points(local):
+    """accelerate is a stand-in, which prints its flags."""
+    files = {
+        "hf/accelerate/default_config.yaml": "distributed_type: FSDP",
+        "accelerate/__init__.py": "",
+        "accelerate/commands/launch.py": "import sys; print(*sys.argv[1:], sep='\\n')",
+    }
+    record = new_record(launcher="accelerate", procs_per_node=2, files=files, setup="export HF_HOME=hf PYTHONPATH=.")
+    lines = local.until_ended(local.submit(record)).lines
+    assert "--num_processes=2" in lines
+    assert "--multi_gpu" not in lines
+
+
+@pytest.mark.parametrize(
     ("launcher", "flag"),
-    [("accelerate", "--num_processes=4"), ("accelerate", "--gpu_ids"), ("deepspeed", "--include"), ("deepspeed", "-H")],
+    [
+        ("torchrun", "-m"),
+        ("accelerate", "--num_processes=4"),
+        ("accelerate", "--gpu_ids"),
+        ("deepspeed", "--include"),
+        ("deepspeed", "-H"),
+    ],
 )
 def test_flags_that_would_fight_ours_are_refused(launcher, flag):
     with pytest.raises(BadSpec, match=f"launcher_args: leave out {flag}"):
