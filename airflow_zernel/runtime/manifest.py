@@ -47,7 +47,7 @@ def _load(given: Any, folder: Path, render: Render) -> list[Object]:
     where = "manifest"
     given = _rendered(os.fspath(given) if isinstance(given, os.PathLike) else given, render, where)
     if isinstance(given, str) and given.strip() and not documents.is_text(given):
-        path = folder / Path(given.strip()).expanduser()
+        path = folder / os.path.expanduser(given.strip())
         where = f"manifest: {path}"
         given = _rendered(documents.read_text(path, where), render, where)
     return objects_in(given, where)

@@ -4,8 +4,8 @@ import os
 import re
 
 import pytest
+import yaml
 
-from airflow_zernel.runtime.manifest import RenderedManifest
 from tests.kubernetes.namespaces import Namespace
 from tests.kubernetes.test_controllers import queue_in
 from tests.manifests.place import FOREVER, GATED, document
@@ -184,15 +184,19 @@ def mount_libraries(specs):
 @with_libraries
 @pytest.mark.optin
 @pytest.mark.timeout(900)
-def test_the_example_trains_with_jax(place):
-    def render(text):
-        return text.replace("{{ params.image }}", place.cluster.image).replace("{{ params.steps }}", "200")
+def test_the_example_dag_trains_with_jax(airflow, place):
+    """As it stands, but for where it runs, and for the libraries that its image would have."""
+    examples = CHECKOUT / "example_dags"
+    source = (examples / "jax_manifest.py").read_text().replace('DAG("jax_manifest"', "DAG(DAG_ID")
+    source = source.replace('"kubernetes_default"', f"{place.cluster.conn_id!r}, namespace={place.name!r}")
+    script, job = yaml.safe_load_all((examples / "manifests/jaxjob.yaml").read_text())
+    mount_libraries(job["spec"]["jaxReplicaSpecs"])
+    dag = airflow.write_dag(source, {"manifests/jaxjob.yaml": yaml.safe_dump_all([script, job])})
 
-    example = RenderedManifest("manifests/jaxjob.yaml", CHECKOUT / "example_dags", render).read(None, None, None)
-    mount_libraries(example.manifest.job["spec"]["jaxReplicaSpecs"])
-    task = place.start([*example.companions, example.manifest.job]).wait(800)
-    assert task.value["state"] == "succeeded"
-    zero, one = (re.findall(rf"\[worker-{n}\] step \d+ loss (\S+)", task.log) for n in range(2))
+    task = dag.trigger({"image": place.cluster.image}).task("train").wait(timeout=800)
+    assert (task.try_number, task.xcom("nodes")) == (1, 2)
+    assert "sine-script" not in place.names("ConfigMap")
+    zero, one = (re.findall(rf"\[worker-{n}\] step \d+ loss (\S+)", task.log()) for n in range(2))
     assert zero == one
     assert float(zero[-1]) < float(zero[0]) / 5
 

@@ -103,14 +103,44 @@ def test_a_files_name_may_be_a_path_or_a_template(spec, tmp_path):
     assert spec("{{ ds }}.yaml").manifest.job == spec(tmp_path / "2030-01-02.yaml").manifest.job == PLAIN
 
 
-@pytest.mark.parametrize("text", ["2030-01-02", "2030-01-02T03:04:05Z", "12:30", "1:2.5", "=", "<<", "1.2.3", "0x_"])
-def test_what_kubectl_reads_as_text_stays_text(text):
-    assert documents.parse(f"key: {text}", "it") == [{"key": text}]
+TEXTS = "2030-01-02 2030-01-02T03:04:05Z 12:30 1:2.5 = << 1.2.3 0x_ 0b _1 ._5 1e e3 1e400 1,000 yEs inf 0x1p3"
+OTHERS = {
+    "y": True,
+    "On": True,
+    "N": False,
+    "~": None,
+    "NULL": None,
+    "0644": 420,
+    "0o644": 420,
+    "-0x1F": -31,
+    "08": 8,
+    "1_000": 1000,
+    "2.0": 2,
+    "1e3": 1000,
+    "1e-4": 0.0001,
+    "-.5": -0.5,
+    "!!str 1": "1",
+    "!!int '3'": 3,
+    "{<<: {a: 2}, a: 1}": {"a": 1},
+    "{a: 1, <<: {a: 2}}": {"a": 2},
+    "{<<: [{a: 2}, {a: 3}]}": {"a": 2},
+}
+VALUES = {**{text: text for text in TEXTS.split()}, **OTHERS}
 
 
-def test_other_values_keep_their_types_and_keys_are_text():
-    (parsed,) = documents.parse("{80: 0644, on: yes, a: 2.0, b: 0.5, c: ~}", "it")
-    assert json.dumps(parsed) == '{"80": 420, "on": true, "a": 2, "b": 0.5, "c": null}'
+@pytest.mark.parametrize(("text", "value"), VALUES.items(), ids=list(VALUES))
+def test_a_value_has_the_type_that_kubectl_gives_it(text, value):
+    assert json.dumps(documents.parse(f"key: {text}", "it")) == json.dumps([{"key": value}])
+
+
+def test_kubectl_reads_those_values_alike(cluster):
+    text = "apiVersion: a.test/v1\nkind: A\nmetadata: {name: a}\nspec:\n" + "".join(f"- {each}\n" for each in VALUES)
+    printed = cluster.kubectl("annotate", "--local", "-f", "-", "a=b", "-o", "json", input=text).stdout
+    assert json.dumps(json.loads(printed)["spec"]) == json.dumps([*VALUES.values()])
+
+
+def test_keys_are_text():
+    assert documents.parse("{80: a, on: b}", "it") == [{"80": "a", "on": "b"}]
 
 
 def bomb(item):
@@ -119,6 +149,10 @@ def bomb(item):
 
 MISTAKES = {
     "broken": (JOB.replace("  name: mine", "  name: mine\n   oops: 1").encode(), r"job.yaml is not valid YAML: line 5"),
+    "tab": (JOB.replace("  name: mine", "\tname: mine"), "Line 4 is indented with a tab"),
+    "no-break space": (JOB.replace("apiVersion: ", "apiVersion:\xa0"), "Line 1 has a no-break space"),
+    "fence": (f"```yaml\n{JOB}```", "Line 1 is a Markdown fence"),
+    "comment in JSON": (f"// mine\n{json.dumps(PLAIN, indent=1)}", "Line 1 is a comment"),
     "control character": (JOB.replace("mine", "mi\x07ne"), "line 4"),
     "no ---": (JOB + JOB, "line 16.*'apiVersion' is given twice. Is a --- missing"),
     "tag": (JOB.replace("mine", "!!python/name:os.system x"), "line 4.*no use for a tag"),
@@ -134,7 +168,11 @@ MISTAKES = {
     "alias bomb": (bomb(lambda alias: f"[{alias}, {alias}]"), "with its aliases expanded"),
     "merge bomb": (bomb(lambda alias: f"{{<<: [{alias}, {alias}]}}"), "with its aliases expanded"),
     "alias of itself": ("a: &a [*a]", "alias inside its own anchor"),
-    "deep": ("a: " + "[" * 500_000, "nest(ed too deeply|ing depth)"),
+    "deep": ("a: " + "[" * 500_000, "nest(ed over 100 deep|ing depth)"),
+    "too deep to store": (with_container(args=json.loads("[" * 200 + "]" * 200)), "nested over 100 deep"),
+    "a key twice in JSON": ('{"kind": "Job",\n "kind": "Pod"}', "line 2.*'kind' is given twice"),
+    "half a surrogate pair": ('{"kind":\n "\\ud83d"}', "line 2.*invalid Unicode"),
+    "no such user": ("~nobody-at-all/job.yaml", "cannot be read: No such file"),
     "no kind": ({"apiVersion": "v1"}, "needs a kind"),
     "no version": (f"{SECRET}kind: Job\n", "document 2: the Job needs an apiVersion"),
     "labels": ({**PLAIN, "metadata": {"labels": ["a"]}}, "metadata.labels of the Job should be a mapping"),
@@ -207,23 +245,64 @@ def test_the_earlier_deadline_stands(spec, own, submitted):
     assert job.body(0)["spec"]["activeDeadlineSeconds"] == submitted
 
 
+def of_kind(kind, *, ttl=None, **fields):
+    """A job that is called `mine`, and whose pods have the role `worker` where its kind has roles."""
+    template = with_container(**fields)["spec"]["template"]
+    lifetime = {} if ttl is None else {"ttlSecondsAfterFinished": ttl}
+    version, spec = {
+        "Job": ("batch/v1", {"template": {"spec": {**template["spec"], "subdomain": "svc"}}, **lifetime}),
+        "TFJob": ("kubeflow.org/v1", {"tfReplicaSpecs": {"Worker": {"template": template}}, "runPolicy": lifetime}),
+        "JobSet": (
+            "jobset.x-k8s.io/v1alpha2",
+            {"replicatedJobs": [{"name": "worker", "template": {"spec": {"template": template}}}], **lifetime},
+        ),
+        "TrainJob": ("trainer.kubeflow.org/v1alpha1", {"trainer": fields}),
+    }[kind]
+    return {"apiVersion": version, "kind": kind, "metadata": {"name": "mine"}, "spec": spec}
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "is_kept"),
+    [
+        ("JobSet", "--leader=mine-worker-0-0.mine:80", True),
+        ("TFJob", "ping mine-worker-$i", True),
+        ("TFJob", "f'mine-worker-{rank}'", True),
+        ("TFJob", "$(TITLE)-worker-0:2222", True),
+        ("TrainJob", "mine-node-0-0.mine", True),
+        ("Job", "mine-0.svc", True),
+        ("Job", "${TITLE}-0.${DOMAIN}", True),
+        ("Job", "kubectl get pods -l job-name=mine", True),
+        ("Job", "--model=mine-50 --data=mine-0.tar --out=mine-$RUN --job-name=mine", False),
+        ("TFJob", "--model=mine-base-2 --shard=mine-{i} --project=$TITLE /data/mine", False),
+        ("TFJob", "not-mine-worker-0 mine-worker-pool mine-ps-0", False),
+    ],
+)
+def test_a_name_is_kept_only_if_the_manifest_depends_on_it(spec, kind, text, is_kept):
+    job = of_kind(kind, args=[text], env=[{"name": "TITLE", "value": "mine"}])
+    assert (job_of(spec(job)).name == "mine") == is_kept
+    assert (job_of(spec(job, keep_name=not is_kept)).name == "mine") != is_kept
+
+
 @pytest.mark.parametrize(
     ("fields", "is_kept"),
     [
-        ({"args": ["--leader=mine-workers-0-0.mine:80"]}, True),
-        ({"args": ["ping mine-worker-$i"]}, True),
-        ({"env": [{"name": "JOB", "value": "mine"}]}, True),
-        ({"name": "mine", "image": "mine-2:1", "args": ["/data/mine", "not-mine-0", "mine-2.1"]}, False),
+        ({"selector": {"job-name": "mine"}}, True),
+        ({"podSelector": {"matchLabels": {"batch.kubernetes.io/job-name": "mine"}}}, True),
+        ({"selector": {"matchExpressions": [{"key": "job-name", "operator": "In", "values": ["mine"]}]}}, True),
+        ({"targetRef": {"kind": "Job", "name": "mine"}}, True),
+        ({"selector": {"app": "mine", "app-name": "mine"}}, False),
     ],
 )
-def test_a_name_is_kept_only_if_the_manifest_depends_on_it(spec, fields, is_kept):
-    assert (job_of(spec(with_container(**fields))).name == "mine") == is_kept
-    assert (job_of(spec(with_container(**fields), keep_name=not is_kept)).name == "mine") != is_kept
+def test_an_object_that_selects_the_job_keeps_its_name(spec, fields, is_kept):
+    other = {"apiVersion": "a.test/v1", "kind": "Other", "metadata": {"name": "mine"}, "spec": fields}
+    assert (job_of(spec([PLAIN, other])).name == "mine") == is_kept
 
 
-def test_a_service_that_selects_the_job_keeps_its_name(spec):
-    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "s"}}
-    assert job_of(spec([PLAIN, {**service, "spec": {"selector": {"job-name": "mine"}}}])).name == "mine"
+@pytest.mark.parametrize("kind", ["Job", "TFJob", "JobSet"])
+@pytest.mark.parametrize("waits", [True, False])
+def test_a_time_to_live_stands_only_if_nobody_waits_for_the_verdict(spec, kind, waits):
+    body = job_of(spec(of_kind(kind, ttl=0), wait_for_completion=waits)).body(0)
+    assert ("ttlSecondsAfterFinished" in str(body)) != waits
 
 
 def test_pods_and_gpus_are_counted(spec):

@@ -1,7 +1,6 @@
 """The real operator on real pods, with the kinds whose controllers every cluster has."""
 
 import asyncio
-import base64
 import json
 import re
 from datetime import timedelta
@@ -9,6 +8,7 @@ from datetime import timedelta
 import pytest
 
 from airflow_zernel import ZernelKubernetesHook
+from airflow_zernel.backends.kubernetes.resources import condition
 from airflow_zernel.core.errors import Refused
 from airflow_zernel.exceptions import ScriptFailed
 from airflow_zernel.triggers.job import ZernelJobTrigger
@@ -55,6 +55,36 @@ def test_a_container_that_its_controller_restarts_is_no_failure_and_logs_each_li
     task = place.run(pod)
     assert task.value["state"] == "succeeded"
     assert [line for tag, line in printed(task) if tag == "pod"] == ["first", "second"]
+
+
+def test_a_run_whose_log_the_kubelet_has_dropped_is_named(place):
+    script = f"echo >>/s/runs; n=$(wc -l </s/runs); echo run $n; [ $n = 3 ] || exit 1; {GATED}"
+    pod = place.pod(script, restart="OnFailure", volumeMounts=[{"name": "s", "mountPath": "/s"}])
+    pod["spec"]["volumes"] = [{"name": "s", "emptyDir": {}}]
+    unwatched = place.run(pod, deferrable=None, retries=1)
+
+    def is_in_its_third_run():
+        statuses = place.the("Pod")["status"].get("containerStatuses", ())
+        return any(each["restartCount"] == 2 and "running" in each["state"] for each in statuses)
+
+    wait_until(is_in_its_third_run, "two restarts", timeout=180)
+    task = unwatched.retry(deferrable=False).wait_for_log("] waiting")
+    place.open_gate()
+    assert task.value["state"] == "succeeded"
+    lost, *lines = [line for tag, line in printed(task) if tag == "pod"]
+    assert "this container's run 1 may be missing" in lost
+    assert lines == ["run 2", "run 3", "waiting"]
+
+
+def test_a_pod_that_went_while_nobody_was_watching_is_counted(place):
+    first = place.start(place.job(GATED, {"backoffLimit": 1}), retries=1).wait_for_log("] waiting").drain().wait()
+    (old,) = place.live_pods()
+    place.cluster.evict(old, place.name)
+    wait_until(lambda: old not in place.names("Pod"), "the pod to go")
+    second = first.retry().wait_for_log("] waiting")
+    place.open_gate()
+    assert second.value["state"] == "succeeded"
+    assert "1 of its pods had gone" in second.log
 
 
 def test_a_pod_that_its_job_retries_is_no_failure(place):
@@ -120,10 +150,14 @@ def test_a_job_that_someone_deletes_is_cancelled(place):
     assert not place.live_pods()
 
 
-def test_a_time_to_live_of_nothing_does_not_hide_the_success(place):
-    task = place.start(place.job(GATED, {"ttlSecondsAfterFinished": 0})).wait_for_log("] waiting")
-    place.open_gate()
-    assert task.value["state"] == "succeeded"
+def test_a_time_to_live_cannot_take_away_a_success_that_nobody_was_watching(place):
+    first = place.run(place.job("echo trained", {"ttlSecondsAfterFinished": 0}), deferrable=None, retries=1)
+    assert "spec.ttlSecondsAfterFinished is left out" in first.log
+    wait_until(lambda: condition(place.the("Job"), "Complete"), "the job to end")
+    holds_for(lambda: place.list("Job"), "the job to stay", 1)
+    second = first.retry(deferrable=False)
+    assert (second.value["state"], "Adopted" in second.log) == ("succeeded", True)
+    place.wait_until_gone("Job", "Pod")
 
 
 def test_run_timeout_stops_the_job(place):
@@ -199,61 +233,9 @@ def test_log_dir_keeps_each_pods_log(place, tmp_path):
 
 def test_a_job_that_refers_to_its_own_name_keeps_it_and_never_takes_anothers(place):
     job = place.job(GATED, env=[{"name": "LEADER", "value": "mine-0.svc"}])
+    job["spec"]["template"]["spec"]["subdomain"] = "svc"
     first = place.start(job).wait_for_log("] waiting")
     assert place.names("Job") == ["mine"]
     assert "There is a Job mine in the namespace" in place.run(job).diagnosis["message"]
     place.open_gate()
     assert first.value["state"] == "succeeded"
-
-
-class TestObjectsBesideTheJob:
-    @staticmethod
-    def config(value, name="config"):
-        return document("v1", "ConfigMap", name, data={"VALUE": value})
-
-    @staticmethod
-    def reader(place, script="true"):
-        return place.job(f"echo got $VALUE; {script}", envFrom=[{"configMapRef": {"name": "config"}}])
-
-    def test_they_come_and_go_with_it_and_a_secret_is_shown_nowhere(self, place):
-        secret = "correct-horse"
-        job = place.job(f"echo length $(printf $TOKEN | wc -c); {GATED}", envFrom=[{"secretRef": {"name": "token"}}])
-        generated = {**self.config("x"), "metadata": {"generateName": "extra-"}}
-        wide = document("scheduling.k8s.io/v1", "PriorityClass", place.name, value=1)
-        job["spec"]["template"]["spec"]["priorityClassName"] = place.name
-        task = place.start([job, document("v1", "Secret", "token", stringData={"TOKEN": secret}), generated, wide])
-        task.wait_for_log("] waiting")
-        assert any(name.startswith("extra-") for name in place.names("ConfigMap"))
-        seen = json.dumps([task.log, task.operator.manifest, task.xcoms, place.list("ConfigMap"), place.list("Job")])
-        assert "] length 13" in seen
-        assert secret not in seen
-        assert base64.b64encode(secret.encode()).decode() not in seen
-        place.open_gate()
-        assert task.value["state"] == "succeeded"
-        assert not place.names("Secret")
-        assert not any(name.startswith("extra-") for name in place.names("ConfigMap"))
-        assert place.cluster.kubectl("get", "priorityclass", place.name, check=False).returncode
-
-    def test_one_that_was_there_is_neither_changed_nor_deleted(self, place):
-        before = place.cluster.create(self.config("theirs"), place.name)
-        task = place.run([document("v1", "Namespace", place.name), self.config("ours"), self.reader(place)])
-        assert "] got theirs" in task.log
-        assert "the ConfigMap config exists already, with other data" in task.log
-        assert place.cluster.get("ConfigMap", "config", place.name) == before
-        assert "deletionTimestamp" not in place.cluster.get("Namespace", place.name)["metadata"]
-
-    def test_tasks_share_one_only_if_it_is_the_same_and_the_last_deletes_it(self, place):
-        manifest = [self.config("same"), self.reader(place, FOREVER)]
-        first = place.start(manifest).wait_for_log("] got same")
-        second = place.start(manifest).wait_for_log("] got same")
-        other = place.run([self.config("other"), self.reader(place)])
-        assert "has other data than this manifest gives it" in other.diagnosis["message"]
-        first.mark("failed").wait()
-        holds_for(lambda: "config" in place.names("ConfigMap"), "the ConfigMap to stay", 0.5)
-        second.mark("failed").wait()
-        assert "config" not in place.names("ConfigMap")
-
-    def test_they_go_when_the_cluster_refuses_the_job(self, place):
-        task = place.run([self.config("x"), place.job("true", comand=[])])
-        assert task.diagnosis["cause"] == "bad_spec"
-        assert "config" not in place.names("ConfigMap")

@@ -13,8 +13,7 @@ from typing import Any
 import yaml
 from yaml._yaml import CParser
 from yaml.composer import Composer
-from yaml.constructor import SafeConstructor
-from yaml.resolver import Resolver
+from yaml.resolver import BaseResolver
 
 from airflow_zernel.backends.kubernetes.resources import Object
 from airflow_zernel.core.errors import BadSpec
@@ -22,9 +21,29 @@ from airflow_zernel.core.errors import BadSpec
 # The first is also about the most that a cluster stores as one object. Both count aliases as what they stand for.
 MAX_SIZE = 2**20
 MAX_VALUES = 100_000
+# A job is stored inside its record, whose reader gives up at 200 levels.
+MAX_DEPTH = 100
+
 TAG = "tag:yaml.org,2002:"
-# YAML 1.1 gives these a type of their own: 2030-01-02, = and <<.
-TEXT_TAGS = ("str", "timestamp", "value", "merge")
+PLAIN = f"{TAG}plain"  # our own, for a value without quotes or a tag
+# PyYAML's rules are not those of Go's YAML, which `kubectl` uses: 12:30 and 2030-01-02 are text, and 1e-4 is a number.
+WORDS = {
+    spelling: value
+    for value, words in ((True, "y yes on true"), (False, "n no off false"), (None, "~ null "))
+    for word in words.split(" ")
+    for spelling in (word, word.title(), word.upper())
+}
+OCTAL = re.compile(r"[-+]?0[0-7]+")
+FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
+NUMERIC = re.compile(r"([-+0-9]|\.[0-9])[\w.+-]*", re.ASCII)
+# What pasting leaves behind, and the parser's own words do not name.
+SUSPECTS = (
+    (re.compile(r" *\t"), "is indented with a tab. Use spaces"),
+    (re.compile(r"( *-?|.*:)\xa0"), "has a no-break space. Use a plain one"),
+    (re.compile(r"```"), "is a Markdown fence. Delete it"),
+    (re.compile(r"\s*(//|/\*)"), "is a comment that neither YAML nor JSON has. Delete it"),
+)
+SUSPECT_LINES = 4
 
 
 def is_text(given: str) -> bool:
@@ -43,6 +62,8 @@ def read_text(path: Path, where: str) -> str:
         raise BadSpec(f"{where} cannot be read: {error.strerror}.") from None
     except UnicodeError:
         raise BadSpec(f"{where} is not Unicode text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise BadSpec(f"{where} cannot be read: {error}.") from None
 
 
 def parse(text: str, where: str) -> list[Any]:
@@ -50,16 +71,18 @@ def parse(text: str, where: str) -> list[Any]:
     _check_size(len(text), where)
     text = text.removeprefix("\ufeff")
     try:
-        with suppress(json.JSONDecodeError):  # YAML reads most JSON too, but not its surrogate pairs.
-            return [json.loads(text)]
-        return [document for document in _Reader(text, where).documents() if document is not None]
+        found = _from_json(text) or [each for each in _Reader(text, where).documents() if each is not None]
+        _check_depth(found, MAX_DEPTH)
     except yaml.MarkedYAMLError as error:
-        raise BadSpec(f"{where} is not valid YAML: {_explain(error)}.") from None
+        raise BadSpec(f"{where} is not valid YAML: {_explain(error)}{_suspect(text, error)}") from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
         raise BadSpec(f"{where} is not valid YAML: line {line}: {error.reason}.") from None
+    except UnicodeError:
+        raise BadSpec(f"{where} is not Unicode text.") from None
     except RecursionError:
-        raise BadSpec(f"{where} is nested too deeply, or has an alias inside its own anchor.") from None
+        raise BadSpec(f"{where} is nested over {MAX_DEPTH} deep, or has an alias inside its own anchor.") from None
+    return found
 
 
 def dump(objects: Iterable[Object]) -> str:
@@ -71,25 +94,71 @@ def _check_size(size: int, where: str) -> None:
         raise BadSpec(f"{where} is over {MAX_SIZE // 2**20} MiB. Put data in an image or on a volume.")
 
 
+def _check_depth(value: Any, room: int) -> None:
+    if isinstance(value, dict | list):
+        if room < 0:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_depth(item, room - 1)
+
+
+def _from_json(text: str) -> list[Any]:
+    """YAML reads JSON too, but for its surrogate pairs. Whatever is amiss is left to YAML, which names the line."""
+
+    def without_twins(pairs: list[tuple[str, Any]]) -> Object:
+        if len(mapping := dict(pairs)) < len(pairs):
+            raise ValueError
+        return mapping
+
+    with suppress(ValueError):
+        value = json.loads(text, object_pairs_hook=without_twins)
+        json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # Python takes NaN, and half of a pair.
+        return [value]
+    return []
+
+
+def _plain(text: str) -> Any:
+    """What a value without quotes stands for."""
+    if not NUMERIC.fullmatch(text):
+        return WORDS.get(text, text)
+    digits = text.replace("_", "")
+    with suppress(ValueError):
+        if -(2**63) <= (whole := int(digits, 8 if OCTAL.fullmatch(digits) else 0)) < 2**64:
+            return whole
+    if not (FLOAT.fullmatch(digits) and math.isfinite(number := float(digits))):
+        return text
+    return int(number) if number.is_integer() and abs(number) < 2**63 else number
+
+
 def _explain(error: yaml.MarkedYAMLError) -> str:
     mark, began = error.problem_mark, error.context_mark
     place = f"line {mark.line + 1}, column {mark.column + 1}: " if mark else ""
     context = f", {error.context} that begins on line {began.line + 1}" if began else ""
     # A password that a template put there unquoted can read as an alias or a tag, and its name is then most of it.
     said = re.sub(r"(alias|anchor|tag|handle) '.*'", r"\1", f"{error.problem}{context}")
-    return f"{place}{said}"
+    return f"{place}{said}" + "." * (not said.endswith("?"))
+
+
+def _suspect(text: str, error: yaml.MarkedYAMLError) -> str:
+    """The parser may trip only a few lines after the cause."""
+    last = error.problem_mark.line + 1 if error.problem_mark else 0
+    for number, line in reversed([*enumerate(text.split("\n")[:last], 1)][-SUSPECT_LINES:]):
+        for pattern, advice in SUSPECTS:
+            if pattern.match(line):
+                return f" Line {number} {advice}."
+    return ""
 
 
 def _mistake(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
 
 
-class _Reader(Composer, CParser, SafeConstructor, Resolver):
+class _Reader(Composer, CParser, BaseResolver):
     """On libyaml's parser, of which `kubectl`'s is a port. Its composer would overflow the C stack on deep nesting."""
 
     def __init__(self, text: str, where: str) -> None:
         CParser.__init__(self, text)
-        for base in (Composer, SafeConstructor, Resolver):
+        for base in (Composer, BaseResolver):
             base.__init__(self)
         self._where, self._size, self._values = where, 0, 0
 
@@ -102,6 +171,9 @@ class _Reader(Composer, CParser, SafeConstructor, Resolver):
         if not isinstance(event := self.peek_event(), yaml.AliasEvent):
             self.anchors.pop(getattr(event, "anchor", None), None)  # An anchor may be defined again.
         return super().compose_node(parent, index)
+
+    def resolve(self, kind: type[yaml.Node], value: str | None, implicit: Any) -> str:
+        return PLAIN if kind is yaml.ScalarNode and implicit[0] else f"{TAG}str"
 
     def _value(self, node: yaml.Node) -> Any:
         self._count(node)
@@ -119,37 +191,33 @@ class _Reader(Composer, CParser, SafeConstructor, Resolver):
             raise BadSpec(f"{self._where} is too large: with its aliases expanded, it is over {limits}.")
 
     def _mapping(self, node: yaml.MappingNode) -> Object:
-        merged: Object = {}
-        own: Object = {}
+        """As in `kubectl`, what `<<` brings in wins over the keys above it, and gives way to those below."""
+        mapping: Object = {}
+        own: set[str] = set()
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise _mistake(key, "a key should be text. Is this a {{ template }} that was not filled in?")
             self._count(key)
-            if key.tag == f"{TAG}merge":
+            if key.value == "<<" and key.tag in (PLAIN, f"{TAG}merge"):
                 for source in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(source, yaml.MappingNode):
                         raise _mistake(key, "<< should be given a mapping, or a list of them")
-                    merged.update(self._value(source))
+                    mapping.update(self._value(source))
             elif key.value in own:
                 hint = ". Is a --- missing above?" if key.value in ("apiVersion", "kind") else ", so keep one"
                 raise _mistake(key, f"{key.value!r} is given twice{hint}")
             else:
-                own[key.value] = self._value(value)
-        return {**merged, **own}
+                own.add(key.value)
+                mapping[key.value] = self._value(value)
+        return mapping
 
     def _scalar(self, node: yaml.ScalarNode) -> Any:
         kind = node.tag.removeprefix(TAG)
-        if kind not in (*TEXT_TAGS, "null", "bool", "int", "float"):
-            raise _mistake(node, "Kubernetes has no use for a tag. Put text that begins with ! in quotes")
-        if kind in TEXT_TAGS or ":" in node.value:  # YAML 1.1 would read 12:30 as a number in base 60.
+        if kind in ("str", "timestamp"):
             return node.value
-        try:
-            value = self.yaml_constructors[node.tag](self, node)
-        except (ValueError, KeyError, IndexError):
-            return node.value
-        if isinstance(value, float) and not math.isfinite(value):
-            return node.value
-        return int(value) if isinstance(value, float) and value.is_integer() else value
+        if kind in ("plain", "null", "bool", "int", "float"):
+            return _plain(node.value)
+        raise _mistake(node, "Kubernetes has no use for a tag. Put text that begins with ! in quotes")
 
 
 class _Dumper(yaml.SafeDumper):
@@ -157,7 +225,9 @@ class _Dumper(yaml.SafeDumper):
         return True
 
     def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar(f"{TAG}str", data, style="|" if "\n" in data else None)
+        needs_quotes = _plain(data) != data or not data.replace("\n", "").isprintable()
+        style = '"' if needs_quotes else "|" if "\n" in data else None
+        return self.represent_scalar(f"{TAG}str", data, style=style)
 
 
 _Dumper.add_representer(str, _Dumper.represent_str)

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from airflow_zernel.backends.kubernetes import documents
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
+from airflow_zernel.backends.kubernetes.client import Rejected
+from airflow_zernel.backends.kubernetes.manifests.companions import Companions
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
-from airflow_zernel.backends.kubernetes.manifests.objects import Objects
+from airflow_zernel.backends.kubernetes.manifests.submitted import Submitted
 from airflow_zernel.backends.kubernetes.manifests.watch import Watch
 from airflow_zernel.backends.kubernetes.resources import Object
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.bundle import Bundle
-from airflow_zernel.core.errors import Refused
+from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.core.facts import Lines, Snapshot
 from airflow_zernel.core.record import Record
 
@@ -32,21 +34,30 @@ class ManifestBackend(KubernetesBackend):
         return notes + documents.dump([job.body(record.phase_since)])
 
     async def check(self, record: Record, say: Say) -> None:
-        job = self._job(record)
-        await (Objects(self.client, job).check(self.companions, say) if job else super().check(record, say))
+        if not (job := self._job(record)):
+            await super().check(record, say)
+            return
+        submitted = Submitted(self.client, job)
+        await submitted.require_permissions()
+        await Companions(self.client, job).prepare(self.companions)
+        try:
+            await submitted.rehearse(say)
+        except BadSpec:
+            if not self.companions:  # It may need them, as a TrainJob does its runtime. Then only `start` can tell.
+                raise
 
     async def stage(self, record: Record, bundle: Bundle | None, say: Say) -> None:
         await super().stage(record, bundle, say)
         if (job := self._job(record)) and (owner := await self._store.owner(record)):
-            await Objects(self.client, job).create_companions(self.companions, owner, say)
+            await Companions(self.client, job).join(self.companions, owner, say)
+            await self._stop_if_over(record)
 
     async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
         if not (job := self._job(record)):
             await super().start(record, secrets, token)
         elif owner := await self._store.owner(record):
-            await Objects(self.client, job).create_job(owner)
-            if not await self._store.owner(record):
-                await self.stop(record)  # It was stopped meanwhile, perhaps by someone who found nothing to delete.
+            await Submitted(self.client, job).create(owner)
+            await self._stop_if_over(record)
 
     async def watch(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
         job = self._job(record)
@@ -55,12 +66,20 @@ class ManifestBackend(KubernetesBackend):
                 yield replace(fact, has_room=True) if record.hosts is None and isinstance(fact, Snapshot) else fact
 
     async def stop(self, record: Record) -> None:
-        job = self._job(record)
-        await (Objects(self.client, job).stop() if job else super().stop(record))
+        if not (job := self._job(record)):
+            await super().stop(record)
+            return
+        await Submitted(self.client, job).stop()
+        # Now, since the caller may be about to die. A refusal must not cost the verdict, and `remove` reports it.
+        with suppress(Rejected):
+            await Companions(self.client, job).leave()
 
     async def remove(self, record: Record, *, keep_code: bool = False) -> None:
-        job = self._job(record)
-        await (Objects(self.client, job).remove() if job else super().remove(record, keep_code=keep_code))
+        if not (job := self._job(record)):
+            await super().remove(record, keep_code=keep_code)
+            return
+        await Submitted(self.client, job).remove()
+        await Companions(self.client, job).leave()
 
     async def set_priority(self, slot: str, priority_class: str) -> None:
         if (record := await self.read(slot)) and (job := self._job(record)):
@@ -70,6 +89,11 @@ class ManifestBackend(KubernetesBackend):
     def pod_selector(self, record: Record) -> str:
         job = self._job(record)
         return job.pod_selectors[0] if job else super().pod_selector(record)
+
+    async def _stop_if_over(self, record: Record) -> None:
+        """It may have been stopped while we created something, by someone who found nothing to delete yet."""
+        if not await self._store.owner(record):
+            await self.stop(record)
 
     def _job(self, record: Record) -> ManifestJob | None:
         return ManifestJob(record, record.spec.manifest, self.namespace) if record.spec.manifest else None

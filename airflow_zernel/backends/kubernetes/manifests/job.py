@@ -55,6 +55,17 @@ class ManifestJob:
         own = [f"{names.JOB}={self.record.slot},{names.GENERATION}={self.record.generation}"]
         return own * bool(self.kind.templates) + ([self.kind.pods.format(name=self.name)] if self.kind.pods else [])
 
+    @property
+    def time_to_live(self) -> str | None:
+        """The field, if the manifest sets it."""
+        path = self.kind.time_to_live
+        return path if path and dig(self.manifest.job, *path.split(".")) is not None else None
+
+    @property
+    def dropped_field(self) -> str | None:
+        """A time to live could take the verdict away unseen. A job that nobody waits for has no other clean-up."""
+        return self.time_to_live if self.record.spec.wait_for_completion else None
+
     def owns(self, item: Object) -> bool:
         """A name proves nothing, since the user may have chosen it."""
         labels = dig(item, "metadata", "labels") or {}
@@ -67,6 +78,9 @@ class ManifestJob:
         templates = [template for path in self.kind.templates for template, _ in find(job, path)]
         for item in (job, *templates):
             self.label(item)
+        if self.dropped_field:
+            *path, field = self.dropped_field.split(".")
+            del dig(job, *path)[field]
         if with_deadline:
             self._add_deadlines(job, templates, now)
         return job

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from airflow_zernel.backends.kubernetes.client import Client, NotFound
-from airflow_zernel.backends.kubernetes.resources import Object, Resource, condition, dig
+from airflow_zernel.backends.kubernetes.resources import Object, condition, dig
 from airflow_zernel.core.spec import CustomKind
 
 # Where one of these stands beside a pod's template, or above it, it says how many such pods there are.
 COUNTS = ("replicas", "parallelism", "numNodes", "instances")
+TIME_TO_LIVE = "spec.ttlSecondsAfterFinished"
 MESSAGES = ("message", "state.message", "applicationState.errorMessage", "reason")
 
 
@@ -36,6 +36,8 @@ class Kind:
     pods: str | None = None  # a selector for the pods that come of no such template
     sized: tuple[str, ...] = ()  # paths of what describes those pods
     deadline: str | None = None  # the path of the object that takes the job's `activeDeadlineSeconds`
+    time_to_live: str | None = None  # the path of the field that has its controller delete the job after its end
+    roles: tuple[str, ...] = ()  # those in its pods' host names, NAME-ROLE-INDEX, that no template's place tells
     replaces_pods: bool = False  # even after the job's end, so that only deleting the job frees them
 
     def outcome(self, job: Object) -> Outcome | None:
@@ -49,13 +51,29 @@ class Kind:
 
 
 def _kubeflow(name: str, prefix: str) -> Kind:
-    templates = (f"spec.{prefix}ReplicaSpecs.*.template",)
-    ends = ("condition=Succeeded",), ("condition=Failed",)
-    return Kind(name, "kubeflow.org", ("v1",), *ends, templates, deadline="spec.runPolicy")
+    return Kind(
+        name,
+        "kubeflow.org",
+        ("v1",),
+        succeeded=("condition=Succeeded",),
+        failed=("condition=Failed",),
+        templates=(f"spec.{prefix}ReplicaSpecs.*.template",),
+        deadline="spec.runPolicy",
+        time_to_live="spec.runPolicy.ttlSecondsAfterFinished",
+    )
 
 
 POD = Kind("Pod", "", ("v1",), ("status.phase=Succeeded",), ("status.phase=Failed",), templates=("",))
-JOB = Kind("Job", "batch", ("v1",), ("condition=Complete",), ("condition=Failed",), ("spec.template",), deadline="spec")
+JOB = Kind(
+    "Job",
+    "batch",
+    ("v1",),
+    succeeded=("condition=Complete",),
+    failed=("condition=Failed",),
+    templates=("spec.template",),
+    deadline="spec",
+    time_to_live=TIME_TO_LIVE,
+)
 KINDS = {
     "PyTorchJob": _kubeflow("PyTorchJob", "pytorch"),
     "TFJob": _kubeflow("TFJob", "tf"),
@@ -73,6 +91,7 @@ KINDS = {
         pods="jobset.sigs.k8s.io/jobset-name={name}",
         sized=("spec.trainer",),
         deadline="spec",
+        roles=("node", "launcher"),
     ),
     "JobSet": Kind(
         "JobSet",
@@ -82,6 +101,7 @@ KINDS = {
         failed=("condition=Failed",),
         templates=("spec.replicatedJobs.*.template.spec.template",),
         deadline="spec.replicatedJobs.*.template.spec",
+        time_to_live=TIME_TO_LIVE,
     ),
     "Job": JOB,
     "Pod": POD,
@@ -92,6 +112,7 @@ KINDS = {
         succeeded=("status.state.phase=Completed",),
         failed=tuple(f"status.state.phase={phase}" for phase in ("Failed", "Terminated", "Aborted")),
         templates=("spec.tasks.*.template",),
+        time_to_live=TIME_TO_LIVE,
     ),
     "RayJob": Kind(
         "RayJob",
@@ -106,7 +127,7 @@ KINDS = {
         ),
         templates=("spec.rayClusterSpec.headGroupSpec.template", "spec.rayClusterSpec.workerGroupSpecs.*.template"),
         pods="batch.kubernetes.io/job-name={name}",  # the submitter, which prints the job's output
-        deadline="spec",
+        deadline="spec",  # Its time to live is that of its cluster, and so stands.
         replaces_pods=True,
     ),
     "SparkApplication": Kind(
@@ -117,6 +138,7 @@ KINDS = {
         failed=("status.applicationState.state=FAILED",),
         pods="sparkoperator.k8s.io/app-name={name}",
         sized=("spec.driver", "spec.executor"),
+        time_to_live="spec.timeToLiveSeconds",
     ),
 }
 
@@ -126,18 +148,10 @@ def kind_of(item: Object, custom: CustomKind | None = None) -> Kind | None:
     group, _, version = item["apiVersion"].rpartition("/")
     if custom and custom.kind == item["kind"]:
         ends = tuple(custom.succeeded), tuple(custom.failed)
-        return Kind(custom.kind, group, (version,), *ends, pods=custom.pods, replaces_pods=True)
+        return Kind(
+            custom.kind, group, (version,), *ends, pods=custom.pods, time_to_live=TIME_TO_LIVE, replaces_pods=True
+        )
     return next((kind for kind in KINDS.values() if (kind.group, kind.name) == (group, item["kind"])), None)
-
-
-async def discover(client: Client, api_version: str, kind: str) -> Resource | None:
-    """None if the cluster does not serve it."""
-    try:
-        served = await client.call("GET", Resource(api_version, kind, "").root)
-    except NotFound:
-        return None
-    whole = (each for each in served.get("resources", ()) if each["kind"] == kind and "/" not in each["name"])
-    return next((Resource(api_version, kind, each["name"], each["namespaced"]) for each in whole), None)
 
 
 def is_suspended(job: Object) -> bool:

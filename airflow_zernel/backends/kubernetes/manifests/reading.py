@@ -9,8 +9,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_zernel.backends.kubernetes import documents, names
-from airflow_zernel.backends.kubernetes.manifests.kinds import JOB, KINDS, POD, Kind, find, kind_of
+from airflow_zernel.backends.kubernetes import documents
+from airflow_zernel.backends.kubernetes.manifests.exported import as_written
+from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, POD, Kind, find, kind_of
+from airflow_zernel.backends.kubernetes.manifests.references import needs_its_name
 from airflow_zernel.backends.kubernetes.resources import Object, dig
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.spec import Companion, CustomKind, Manifest
@@ -20,15 +22,7 @@ API_VERSION = re.compile(r"([a-z0-9][a-z0-9.-]*/)?[a-z0-9]+")
 # Some kinds take almost any name, but none takes one that would change the path of a request.
 NAME = re.compile(r"(?!\.\.?$)[^/%?#\s]+")
 GPU = re.compile(r".*/(gpu|mig-.*)")
-
-# What a cluster writes into an object, and `kubectl get` prints with it.
-SERVER_FIELDS = (
-    *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),
-    *("deletionTimestamp", "deletionGracePeriodSeconds"),
-)
-SERVER_KEYS = (names.PREFIX, "kubectl.kubernetes.io/last-applied-configuration", "pv.kubernetes.io/")
-JOB_NAME_LABELS = ("job-name", "jobset-name", "app-name")
-ASSIGNED = {"Pod": ("nodeName",), "PersistentVolumeClaim": ("volumeName",), "Service": ("clusterIP", "clusterIPs")}
+COUNT = re.compile(r"[0-9]{1,9}")
 
 
 @dataclass(frozen=True)
@@ -45,7 +39,7 @@ def objects_in(given: Any, where: str) -> list[Object]:
     found = list(_flatten(documents.parse(text, where)))
     for number, item in enumerate(found, 1):
         _check_outline(item, f"{where}, document {number}" if len(found) > 1 else where)
-    return [_as_written(item) for item in found]
+    return [as_written(item) for item in found]
 
 
 def without_secrets(item: Object) -> Object:
@@ -68,7 +62,7 @@ def read(objects: list[Object], namespace: str | None, custom: CustomKind | None
         job=job,
         companions=[_companion(item, home, is_moved=bool(namespace)) for item in others],
         custom_kind=custom,
-        keeps_name=_needs_its_name(job, others) if keep_name is None else keep_name,
+        keeps_name=needs_its_name(job, kind, others) if keep_name is None else keep_name,
         gpus=sum(_gpus(group) * count for group, count in groups),
     )
     return Reading(manifest, others, namespace or home, max(sum(count for _, count in groups), 1))
@@ -110,38 +104,6 @@ def _check_outline(item: Any, where: str) -> None:
             raise BadSpec(f"{where}: metadata.{field} should be a Kubernetes name, as text (got {value!r:.80}).")
 
 
-def _as_written(item: Object) -> Object:
-    """The object as it was before a cluster took it in, if one ever did."""
-    item.pop("status", None)
-    metadata = item["metadata"] = item.get("metadata") or {}
-    if metadata.get("uid") or metadata.get("resourceVersion"):
-        for field in ("ownerReferences", "finalizers"):
-            metadata.pop(field, None)
-        spec = item.get("spec") or {}
-        if spec.get("clusterIP") != "None":
-            _drop(spec, ASSIGNED.get(item["kind"], ()))
-    _drop(metadata, SERVER_FIELDS)
-    for entries in filter(None, (metadata.get("labels"), metadata.get("annotations"))):
-        _drop(entries, tuple(key for key in entries if key.startswith(SERVER_KEYS)))
-    if kind_of(item) is JOB and not dig(item, "spec", "manualSelector"):
-        _drop_generated_selector(item)
-    return item
-
-
-def _drop_generated_selector(job: Object) -> None:
-    generated = tuple(f"{at}{key}" for at in ("", "batch.kubernetes.io/") for key in ("controller-uid", "job-name"))
-    for spec, _ in find(job, "spec"):
-        spec.pop("selector", None)
-    for path in ("metadata.labels", "spec.template.metadata.labels"):
-        for labels, _ in find(job, path):
-            _drop(labels, generated)
-
-
-def _drop(mapping: Object, keys: tuple[str, ...]) -> None:
-    for key in keys:
-        mapping.pop(key, None)
-
-
 def _the_job(objects: list[Object], custom: CustomKind | None) -> tuple[Object, Kind]:
     jobs = [(item, kind) for item in objects if (kind := kind_of(item, custom))]
     if len(jobs) > 1:
@@ -176,31 +138,9 @@ def _companion(item: Object, home: str | None, *, is_moved: bool) -> Companion:
     )
 
 
-def _needs_its_name(job: Object, others: list[Object]) -> bool:
-    """Whether a selector, a variable or a pod's host name, such as NAME-worker-0, depends on the job's name."""
-    name = job["metadata"].get("name")
-    if not name:
-        return False
-    host = re.compile(rf"(?<![\w.-]){re.escape(name)}(-[a-z0-9]+)*-(\d+(?![\w-]|\.\d)|[$%{{])")
-    return any(
-        (text == name and (key == "value" or key.rpartition("/")[2] in JOB_NAME_LABELS))
-        or (key not in ("image", "name", "claimName", "secretName") and host.search(text))
-        for item in (job, *others)
-        for key, text in _texts({**item, "metadata": None}, "")
-    )
-
-
-def _texts(value: Any, key: str) -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, dict | list):
-        for inner, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
-            yield from _texts(item, inner)
-
-
 def _gpus(group: Object) -> int:
     limits = (
         each for path in ("spec.containers.*.resources.limits", "resourcesPerNode.limits") for each in find(group, path)
     )
     amounts = [amount for limit, _ in limits for key, amount in limit.items() if GPU.fullmatch(key)]
-    return sum(int(amount) for amount in (*amounts, dig(group, "gpu", "quantity")) if str(amount).isdecimal())
+    return sum(int(amount) for amount in (*amounts, dig(group, "gpu", "quantity")) if COUNT.fullmatch(str(amount)))

@@ -141,10 +141,9 @@ class Scene:
             return Fault(stop.diagnosis.cause, stop.diagnosis.message, stop.diagnosis.advice)
         if self.job.kind is POD and self.found and (fault := trouble.disruption(self.found)):
             return fault
-        spec = self.job.manifest.job.get("spec") or {}
-        if {"ttlSecondsAfterFinished", "timeToLiveSeconds"} & {*spec, *(spec.get("runPolicy") or ())}:
+        if self.job.time_to_live and not self.job.dropped_field:
             message = f"The {self.job.title} was deleted, perhaps by its time to live, before Airflow saw how it ended."
-            return Fault("cancelled", message, "Take the time to live out: the task cleans up after itself.")
+            return Fault("cancelled", message, f"Raise {self.job.time_to_live}, or take it out.")
         return Fault("cancelled", f"Someone deleted the {self.job.title}.")
 
     def _overdue(self) -> Fault | None:

@@ -12,9 +12,10 @@ from airflow_zernel.backends.kubernetes import names, trouble
 from airflow_zernel.backends.kubernetes.client import Client
 from airflow_zernel.backends.kubernetes.credentials import Credentials
 from airflow_zernel.backends.kubernetes.informer import Label, Query, View, observe
+from airflow_zernel.backends.kubernetes.manifests.api import discover
 from airflow_zernel.backends.kubernetes.manifests.hints import Hints
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
-from airflow_zernel.backends.kubernetes.manifests.kinds import Outcome, discover
+from airflow_zernel.backends.kubernetes.manifests.kinds import Outcome
 from airflow_zernel.backends.kubernetes.manifests.members import Member, last_end
 from airflow_zernel.backends.kubernetes.manifests.output import Output
 from airflow_zernel.backends.kubernetes.manifests.scene import Scene
@@ -27,6 +28,8 @@ from airflow_zernel.core.tasks import cancel_all
 
 # Each has an entry in the record's cursor, and the record has to fit a ConfigMap.
 MOST_STREAMS = 3000
+# What is said of the job as a whole. Every other stream is INDEX/UID/CONTAINER.
+OWN_STREAM = "0/job/"
 
 
 class Watch:
@@ -46,7 +49,8 @@ class Watch:
         self._is_ending = False  # the job and its pods are as they will be reported, and only logs are left to read
 
         self._members: dict[str, Member] = {}  # by the pod's UID
-        self._indices = {uid: int(index) for index, uid, _ in (stream.split("/") for stream in self._record.cursor)}
+        streams = (stream.split("/") for stream in self._record.cursor if stream != OWN_STREAM)
+        self._indices = {uid: int(index) for index, uid, _ in streams}
         self._outputs: dict[tuple[int, str], tuple[Output, asyncio.Task[None]]] = {}
         self._inbox: asyncio.Queue[Lines] = asyncio.Queue(2)
 
@@ -214,7 +218,7 @@ class Watch:
             if member.failure and (key := (member.index, member.failure.container)) in self._outputs:
                 member.tail = await self._outputs[key][0].tail()
         snapshot = scene.concluded(outcome) if outcome else scene.deleted()
-        remarks = Lines("0/job/", 0, 0, self._job.kind.name, list(self._remarks(scene)))
+        remarks = Lines(OWN_STREAM, 0, 0, self._job.kind.name, list(self._remarks(scene)))
         return [
             remarks,
             snapshot if snapshot.says("succeeded") else replace(snapshot, fault=self._fault or snapshot.fault),
@@ -226,6 +230,8 @@ class Watch:
             failed = [member.name for member in scene.culprits if member.phase == "Failed"]
             if failed and outcome.state == "succeeded":
                 yield f"That is by its controller's rules. These pods failed: {', '.join(failed)}."
+        if unseen := len(self._indices.keys() - self._members.keys()):
+            yield f"{unseen} of its pods had gone when the log was taken up again, so their last lines may be missing."
         if len(self._outputs) >= MOST_STREAMS:
             yield f"Only the logs of its first {MOST_STREAMS} containers were followed."
 

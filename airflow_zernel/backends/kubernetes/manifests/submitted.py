@@ -1,0 +1,112 @@
+"""Create, stop and delete the object of a manifest's job. Only one that bears our labels is ever deleted."""
+
+from __future__ import annotations
+
+import time
+from contextlib import suppress
+
+from airflow_zernel.backends.kubernetes import preflight, queues
+from airflow_zernel.backends.kubernetes.client import Client, Forbidden, Rejected
+from airflow_zernel.backends.kubernetes.manifests import api
+from airflow_zernel.backends.kubernetes.manifests.job import DEADLINE, ManifestJob
+from airflow_zernel.backends.kubernetes.manifests.kinds import POD, is_suspended
+from airflow_zernel.backends.kubernetes.resources import CONFIG_MAPS, PODS, Object, Resource, dig
+from airflow_zernel.core.backend import Say
+from airflow_zernel.core.errors import Conflict, Refused, Unreachable
+
+
+class Submitted:
+    def __init__(self, client: Client, job: ManifestJob) -> None:
+        self._client, self._job, self._namespace = client, job, job.namespace
+
+    async def require_permissions(self) -> None:
+        """Those whose lack would show only after the job has started."""
+        resource = await api.resource_of(self._client, self._job.manifest.job)
+        needs = [(verb, resource) for verb in ("get", "list", "watch", "delete")]
+        needs += [("list", PODS), ("watch", PODS), ("get", preflight.POD_LOGS), ("update", CONFIG_MAPS)]
+        await preflight.require_permissions(self._client, self._namespace, needs)
+
+    async def rehearse(self, say: Say) -> None:
+        job, resource = self._job, await api.resource_of(self._client, self._job.manifest.job)
+        if job.manifest.keeps_name:
+            say(f"The {job.title} keeps its name, so only one of it can exist in the namespace at a time.")
+        if job.dropped_field:
+            say(f"{job.dropped_field} is left out, so that the job's end cannot be missed. cleanup= takes its place.")
+        with api.as_bad_spec(job.manifest.job), suppress(Conflict):
+            _warn_if_unqueued(job, await self._post(resource, [], say, dry_run=True), say)
+
+    async def create(self, owner: Object) -> None:
+        job, resource = self._job, await api.resource_of(self._client, self._job.manifest.job)
+        while not (found := await self._client.get(resource, self._namespace, job.name)):
+            with api.as_bad_spec(job.manifest.job), suppress(Conflict):
+                await self._post(resource, [owner], lambda warning: None)  # `rehearse` has given the warnings.
+                return
+        if not job.owns(found):
+            api.wait_if_dying(found, job.record.spec.start_timeout)
+            raise Refused(
+                f"There is a {job.title} in the namespace {self._namespace} already, which is not this task's. "
+                "Delete it, or give each run's job its own name, with a template or with keep_name=False."
+            )
+
+    async def stop(self) -> None:
+        """Of a job that has ended, only what still runs is deleted, so that the rest stays to be looked at."""
+        resource, found = await self._find()
+        if not (resource and found and self._job.owns(found)):
+            return
+        if self._job.kind.outcome(found):
+            survivors = await self._live_pods(found)
+            with suppress(Forbidden):  # Deleting the job does it too.
+                if not (survivors and self._job.kind.replaces_pods):
+                    for pod in survivors:
+                        await self._delete(PODS, pod)
+                    return
+        await self._delete(resource, found)
+
+    async def remove(self) -> None:
+        """Raises `Unreachable` until the pods have stopped, since the next job may start once this returns."""
+        resource, found = await self._find()
+        if resource and found and self._job.owns(found):
+            await self._delete(resource, found)
+        if await self._live_pods(found):
+            raise Unreachable(f"The pods of the {self._job.title} have not all stopped yet.")
+
+    async def _post(self, resource: Resource, owners: list[Object], say: Say, *, dry_run: bool = False) -> Object:
+        async def post(*, with_deadline: bool) -> Object:
+            body = self._job.body(time.time(), with_deadline=with_deadline)
+            body["metadata"]["ownerReferences"] = [*(body["metadata"].get("ownerReferences") or ()), *owners]
+            return await self._client.create(resource, self._namespace, body, dry_run=dry_run)
+
+        try:
+            return await post(with_deadline=True)
+        except Rejected as error:
+            if not ("unknown field" in str(error) and DEADLINE in str(error)):
+                raise
+        say(f"WARNING: this cluster's {resource.kind} has no {DEADLINE}, so only Airflow keeps its time limits.")
+        return await post(with_deadline=False)
+
+    async def _find(self) -> tuple[Resource | None, Object | None]:
+        written = self._job.manifest.job
+        resource = await api.discover(self._client, written["apiVersion"], written["kind"])
+        found = await self._client.get(resource, self._namespace, self._job.name) if resource else None
+        return resource, found
+
+    async def _live_pods(self, named: Object | None) -> list[Object]:
+        """`named` is the object that has the job's name now."""
+        selectors = self._job.pod_selectors
+        if self._job.kind.pods and named and not self._job.owns(named):
+            selectors = selectors[:-1]  # The pods that go by that name are someone else's.
+        pods = [pod for selector in selectors for pod in await self._client.list(PODS, self._namespace, selector)]
+        return [pod for pod in pods if dig(pod, "status", "phase") not in ("Succeeded", "Failed")]
+
+    async def _delete(self, resource: Resource, found: Object) -> None:
+        with suppress(Conflict):
+            await api.delete(self._client, resource, found)
+
+
+def _warn_if_unqueued(job: ManifestJob, admitted: Object, say: Say) -> None:
+    is_held = dig(admitted, "spec", "schedulingGates") if job.kind is POD else is_suspended(admitted)
+    if queues.KUEUE_QUEUE in admitted["metadata"]["labels"] and not is_held:
+        say(
+            f"WARNING: this cluster does not queue a {job.kind.name} in {job.namespace}, so the job will start at "
+            "once, outside any quota. Is Kueue installed, with that kind among its integrations.frameworks?"
+        )
