@@ -67,6 +67,7 @@ def test_the_readme_leads_to_every_page():
         ("`secrets`", f"{shipping.CHUNK:,} bytes"),
         ("`pod_template`", f"{template.MAX_BYTES >> 10} KiB"),
         ("A manifest or", f"{documents.MAX_SIZE >> 20} MiB, and {documents.MAX_VALUES:,} values"),
+        ("A manifest or", f"nested {documents.MAX_DEPTH} deep"),
         ("Hosts in a pool", f"{hostfile.MOST_HOSTS:,}"),
         ("`signatures_file`", f"{signatures.LARGEST_FILE >> 10} KiB"),
         ("`result`", f"{workspace.LARGEST_RESULT >> 10} KiB"),
