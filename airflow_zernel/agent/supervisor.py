@@ -191,7 +191,7 @@ class Supervisor:
                 if (result := self._workspace.result(number)) is not None:
                     return result
             except (OSError, ValueError) as error:
-                self._journal.say(f"WARNING: the result of rank {number} is left out, since it is not JSON: {error}")
+                self._journal.say(f"WARNING: the result of rank {number} is left out: {error}")
         return None
 
     def _start(self, command: list[str], name: str, **options: Any) -> tuple[Any, Output]:

@@ -9,6 +9,7 @@ import shlex
 import shutil
 import sys
 import tarfile
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,7 @@ class Workspace:
             **LAUNCHERS[plan.launcher].env(plan),
             "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(int(plan.stop_grace) + 1),
             **{name: value for name, value in inherited.items() if not STALE.fullmatch(name)},
+            "HOME": _home(inherited),
             "PATH": os.pathsep.join(filter(None, path)),
             **{name: self._fill(value) for name, value in plan.env.items()},
             **plan.node_env,
@@ -149,7 +151,10 @@ class Workspace:
             return None
         if file.stat().st_size > LARGEST_RESULT:
             raise ValueError(f"it passes {LARGEST_RESULT // 1024} KiB. Save it as a file, and return the path")
-        return json.loads(file.read_bytes())
+        try:
+            return json.loads(file.read_bytes())
+        except ValueError as error:
+            raise ValueError(f"it is not JSON: {error}") from None
 
     def _result_file(self, rank: int | None) -> Path:
         return self._folder / f"result-{rank or 0}.json"
@@ -189,3 +194,9 @@ class Workspace:
             if script.is_file():
                 return str(script)
         raise CannotStart(f"script: there is no {self.directory / name} on node {self._node}.")
+
+
+def _home(inherited: dict[str, str]) -> str:
+    """A container gives "/" to a user whom its image does not know, and pip and many caches cannot write there."""
+    home = inherited.get("HOME") or os.path.expanduser("~")
+    return tempfile.gettempdir() if home in ("/", "~") and not os.access(home, os.W_OK) else home
