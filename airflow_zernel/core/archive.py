@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import asyncio
 import itertools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+
+from asgiref.sync import sync_to_async
 
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.facts import Lines
@@ -80,7 +81,8 @@ class Archive:
 
     async def _store(self, action: Callable[..., None], *arguments: Any) -> bool:
         try:
-            await asyncio.to_thread(action, *arguments)
+            # A store fetches its connection. Before Airflow 3.3, only asgiref's threads can ask a triggerer for one.
+            await sync_to_async(action, thread_sensitive=False)(*arguments)
         except Exception as error:  # each store's library has its own, and none is worth a training run
             if not self._has_warned:
                 self._say(f"WARNING: log_dir: cannot write to {self._url}: {error!r}")

@@ -80,12 +80,17 @@ def test_a_drained_worker_leaves_the_job_to_a_retry_and_stops_it_if_none_is_left
 
 
 @on(SSH, JOB)
-def test_a_crashed_trigger_leaves_the_job_to_a_retry_and_stops_it_if_none_is_left(job):
-    unloadable = """
+def test_a_crashed_trigger_leaves_the_job_to_a_retry_and_stops_it_if_none_is_left(job, tmp_path):
+    crashing = f"""
         from airflow_zernel.triggers.job import ZernelJobTrigger
-        ZernelJobTrigger.serialize = lambda self: ("no.such.Trigger", {})
+        cue = lambda trigger: "{tmp_path}/%d" % trigger.owner["try_number"]
+        ZernelJobTrigger.serialize = lambda self: ("crashing.CrashingTrigger", dict(cue=cue(self)))
     """
-    job.trigger(prelude=unloadable, retries=1).task.wait("failed", try_number=2)
+    job.trigger(prelude=crashing, retries=1)
+    for try_number in (1, 2):
+        job.task.wait_until_its_worker_has_left(try_number)
+        (tmp_path / str(try_number)).touch()
+    job.task.wait("failed", try_number=2)
     assert "left running, for the next try" in job.task.log(1)
     assert "Adopted job" in job.task.log(2)
     assert "The task's last try ended" in job.task.log(2)

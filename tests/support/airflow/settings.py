@@ -1,6 +1,7 @@
 """The stack's configuration: loopback only, quick to react, and patient with an overloaded machine."""
 
 import secrets
+from pathlib import Path
 
 from cryptography.fernet import Fernet
 
@@ -23,6 +24,7 @@ def variables(home, port, database_url):
             "load_examples": False,
             "min_serialized_dag_update_interval": 0,
             "parallelism": 12,
+            "plugins_folder": Path(__file__).with_name("plugins"),
         },
         "dag_processor": {  # Look for new files all the time, and parse each once.
             "bundle_refresh_check_interval": 0,

@@ -1,5 +1,6 @@
 """One task instance: what it shows, and what a user or a fault can do to it."""
 
+import re
 import signal
 from urllib.parse import quote
 
@@ -64,6 +65,12 @@ class Task:
 
         wait_for_state(self, read_state, states, timeout)
         return self
+
+    def wait_until_its_worker_has_left(self, try_number):
+        """Airflow fails a task that resumes before the scheduler has heard that it deferred."""
+        self.wait("deferred", try_number=try_number)
+        heard = re.compile(rf"TaskInstance Finished: dag_id={self.run.dag_id}, .* try_number={try_number},")
+        wait_until(lambda: heard.search(Daemon("scheduler").log_file.read_text()), "the executor's word", 180)
 
     def log(self, try_number=None):
         """The worker's and the triggers' lines, in order of time, of one try or of all."""
