@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, replace
-from typing import Literal, cast
+from typing import Literal
 
 from airflow_zernel.agent import protocol
 from airflow_zernel.agent.protocol import State, Status
@@ -105,11 +104,6 @@ class Lines:
 
 def parse_event(raw: bytes, stream: str, node: int, position: str | None) -> tuple[Lines, Status | None]:
     """Read one line of an agent's output. What is not an event, such as an interpreter's complaint, is kept as text."""
-    try:
-        event = json.loads(raw)
-        if event["v"] == protocol.VERSION:
-            lines = Lines(stream, node, int(event["n"]), event.get("tag", ""), event.get("lines", []), position)
-            return lines, cast("Status | None", event.get("status"))
-    except (ValueError, KeyError, TypeError):
-        pass
+    if event := protocol.decode(raw):
+        return Lines(stream, node, event.first, event.tag, event.lines, position), event.status
     return Lines(stream, node, None, f"node {node}", [raw.decode(errors="replace").rstrip()], position), None

@@ -18,7 +18,8 @@ M = TypeVar("M", bound="Model")
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+    # No defer_build: in pydantic 2.11, threads that first use a model at once can get its parent's validator.
+    model_config = ConfigDict(frozen=True, extra="forbid")
 
     def but(self: M, **changes: Any) -> M:
         return self.model_copy(update=changes)
