@@ -80,8 +80,11 @@ class Task:
         return logs.records(self._log_folder, try_number)
 
     def wait_for_log(self, text, try_number=None, timeout=180):
+        """Give up early if the task ends without it, allowing for lines that are still on their way."""
         __tracebackhide__ = True
-        wait_until(lambda: text in self.log(try_number), f"{text!r} in the log of {self}", timeout)
+        what = f"{text!r} in the log of {self}"
+        wait_until(lambda: text in self.log(try_number) or self.state in FINAL_STATES, what, timeout)
+        wait_until(lambda: text in self.log(try_number), f"{what}, which has ended", 45)
         return self
 
     def xcom(self, key="return_value"):
