@@ -41,7 +41,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--setup", help="shell lines to run first, as in a task")
     parser.add_argument("--nodes", type=int, help="by default every SSH host, or 2 pods")
     parser.add_argument("--gpus-per-node", type=int, default=0, help="with any, the nodes talk over NCCL")
-    parser.add_argument("--timeout", type=float, default=300, help="seconds for the test job (default: 300)")
+    parser.add_argument(
+        "--timeout", type=_seconds, default=300, help="seconds each to queue, to start and to run (default: 300)"
+    )
 
 
 def run(arguments: Namespace) -> int:
@@ -113,10 +115,10 @@ async def _run_job(backend: Backend, draft: Record, report: _Report) -> None:
 
 
 async def _leave_nothing(job: Job) -> None:
-    from airflow_zernel.core.monitor import Monitor
+    from airflow_zernel.core.halting import halt
     from airflow_zernel.core.record import Diagnosis
 
-    await Monitor(job).halt(Diagnosis(cause="cancelled", message="The check was cut short."))
+    await halt(job, Diagnosis(cause="cancelled", message="The check was cut short."), storage=None)
     await job.remove()
     await job.backend.forget(job.record)
 
@@ -167,6 +169,12 @@ def _draft(backend: Backend, arguments: Namespace) -> Record:
     )
     backend.plan(record)  # raises for what this target cannot run
     return record
+
+
+def _seconds(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise ArgumentTypeError(f"should be a whole number of seconds, greater than 0 (got {text!r})")
+    return int(text)
 
 
 def _option(text: str) -> tuple[str, Any]:
