@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from airflow_zernel.core import accounts
-from airflow_zernel.core.advice import ADVICE
+from airflow_zernel.core.causes import CAUSES
 from airflow_zernel.core.facts import Node, Snapshot
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.links import DASHBOARD, is_web_address
@@ -188,7 +188,7 @@ def _metrics(metrics: dict[str, Any]) -> dict[str, Any]:
 
 
 def _explained(diagnosis: Diagnosis) -> dict[str, Any]:
-    advice = diagnosis.advice or ADVICE[diagnosis.cause]
+    advice = diagnosis.advice or CAUSES[diagnosis.cause].advice
     texts = {"message": _clipped(diagnosis.message), "advice": _clipped(advice, 1000)}
     return {"cause": diagnosis.cause, "rank": diagnosis.rank, "host": diagnosis.host, **texts}
 

@@ -60,8 +60,6 @@ def test_a_downstream_dag_starts_with_the_checkpoint_and_the_metrics(airflow, si
 
 
 def test_a_job_that_has_ended_is_counted_in_airflows_metrics(runner, site, monkeypatch):
-    from airflow_zernel import compat
-
     sent = {}
     for kind in ("timing", "incr", "gauge"):
         monkeypatch.setattr(compat.stats(), kind, lambda name, value, tags: sent.update({name: (value, tags)}))
@@ -75,8 +73,6 @@ def test_a_job_that_has_ended_is_counted_in_airflows_metrics(runner, site, monke
 
 
 def test_a_metric_that_cannot_be_sent_does_not_fail_the_task(runner, site, monkeypatch):
-    from airflow_zernel import compat
-
     def refuse(name, value, tags):
         raise ValueError(f"Invalid stat name: {name}")
 

@@ -19,11 +19,7 @@ let runsAsOf = null;
 
 async function ask(what) {
   const { dag_id, ...rest } = task;
-  const url = `dags/${encodeURIComponent(dag_id)}/${what}?${new URLSearchParams(rest)}`;
-  let response = await fetch(url);
-  // Airflow 3.1.0 keeps the login here, and not in a cookie.
-  const token = response.status === 401 && localStorage.getItem("token");
-  if (token) response = await fetch(url, { headers: { Authorization: `Bearer ${token}` } });
+  const response = await fetch(`dags/${encodeURIComponent(dag_id)}/${what}?${new URLSearchParams(rest)}`);
   if (response.ok) return response.json();
   const reasons = {
     401: "You are logged out. Reload the page to log in.",
