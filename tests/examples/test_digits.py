@@ -3,10 +3,8 @@
 import re
 import secrets
 
+from tests.examples.loading import load
 from tests.support.sites import JOB, LOCAL, PYTORCHJOB, SSH, Pods, Ssh, on
-from tests.support.workspace import CHECKOUT
-
-EXAMPLES = CHECKOUT / "example_dags"
 
 
 def settings_for(site, train_python, tmp_path):
@@ -20,14 +18,11 @@ def settings_for(site, train_python, tmp_path):
 @on(LOCAL, SSH, JOB, PYTORCHJOB)
 def test_it_trains_to_95_percent_and_uses_the_checkpoint(airflow, site, train_python, tmp_path):
     target, shape, models = settings_for(site, train_python, tmp_path)
-    source = (EXAMPLES / "digits_retraining.py").read_text()
-    for name, value in {"TARGET": target, "NODES, PROCESSES": shape, "IMAGE": site.image, "MODELS": models}.items():
-        source, found = re.subn(f"^{name} = .*", f"{name} = {value!r}", source, flags=re.MULTILINE)
-        assert found == 1
-    source = source.replace('@dag(schedule="@daily"', "@dag(dag_id=DAG_ID, schedule=None")
-    files = {f"digits/{file.name}": file.read_bytes() for file in (EXAMPLES / "digits").glob("*.py")}
+    dag = load(
+        airflow, "digits_retraining", "digits", TARGET=target, NODES__PROCESSES=shape, IMAGE=site.image, MODELS=models
+    )
 
-    run = airflow.write_dag(source, files).trigger().wait("success", timeout=280)
+    run = dag.trigger().wait("success", timeout=280)
 
     accepted, train = run.task("accept").xcom(), run.task("train")
     assert accepted["accuracy"] >= 0.95
