@@ -5,17 +5,25 @@ import os
 import pytest
 
 from airflow_zernel import targets
+from tests.support import bed
+
+TASKS = 200
 
 pytestmark = [
     pytest.mark.optin,
     pytest.mark.exclusive,
     pytest.mark.timeout(1800),
-    pytest.mark.skipif(not os.environ.get("ZERNEL_TEST_FRAMEWORKS"), reason="opt-in: see docs/ssh-hosts.md"),
+    pytest.mark.skipif(os.environ.get("ZERNEL_TEST_LONG") != "1", reason="in the long tier: set ZERNEL_TEST_LONG=1"),
 ]
 
 
 def test_200_tasks_that_log_in_at_once_all_succeed(runner, hosts, state_dir):
-    # A state folder each gives them a connection each, as separate workers have.
-    pools = [targets.ssh(hosts.conn_id, state_dir=f"{state_dir}/{number}") for number in range(200)]
-    tasks = [runner.start(command=["true"], target=target) for target in pools]
-    assert [task.wait(1500).value["state"] for task in tasks] == ["succeeded"] * 200
+    """Each task has an event loop and so a connection of its own, as a worker has."""
+    log = bed.state() / "logs/gpu1.log"
+    before = len(log.read_text())
+    target = targets.ssh(hosts.conn_id, state_dir=state_dir)
+    tasks = [runner.start(command=["true"], target=target) for _ in range(TASKS)]
+
+    returned = [task.wait(1500).value for task in tasks]
+    assert [(value["state"], value["restarts"]) for value in returned] == [("succeeded", 0)] * TASKS
+    assert "MaxStartups" in log.read_text()[before:], "the sshd turned nobody away, so this was no rush"

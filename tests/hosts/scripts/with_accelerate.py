@@ -12,5 +12,5 @@ for _ in range(3):
     optimizer.step()
     optimizer.zero_grad()
 weights = sum(parameter.sum().item() for parameter in model.parameters())
-print("trained", accelerator.num_processes, weights, os.environ["CUDA_VISIBLE_DEVICES"])
+print("trained", accelerator.num_processes, weights, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
 accelerator.end_training()

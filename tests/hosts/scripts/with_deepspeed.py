@@ -18,4 +18,4 @@ for _ in range(3):
     engine.backward(engine(torch.randn(8, 4)).square().mean())
     engine.step()
 weights = sum(parameter.sum().item() for parameter in model.parameters())
-print("trained", engine.world_size, weights, os.environ["CUDA_VISIBLE_DEVICES"])
+print("trained", engine.world_size, weights, os.environ.get("CUDA_VISIBLE_DEVICES", ""))
