@@ -5,6 +5,7 @@ import shlex
 import shutil
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -14,9 +15,10 @@ from tests.support import bed
 from tests.support.waiting import wait_until
 
 SCRIPT = Path(__file__).with_name("train.py")
-LOST_AFTER, STOP_GRACE = 15, 3
-# A `silence` leaves a node that cannot be asked. The provider then waits, on purpose, until it must have stopped.
-Fault = namedtuple("Fault", "name kind inject")
+LOST_AFTER, STOP_GRACE = 5, 1
+# `aim(folder, node)` gets ready, and returns what strikes. A silence leaves a node that cannot be asked, so the
+# provider waits, on purpose, until it must have stopped. Its strike may return a repair, for when training goes on.
+Fault = namedtuple("Fault", "kind name aim")
 Step = namedtuple("Step", "born number at")
 
 
@@ -54,22 +56,21 @@ def bare_command(folder, node, address, steps):
 
 class Arena:
     def faults(self):
-        """Each takes the run's folder and a node, and may return a repair for when training has gone on."""
         return [
-            Fault("node's processes killed", "crash", lambda folder, node: folder.agent(node).kill()),
-            Fault("GPU error (its text)", "crash", lambda folder, node: (folder.here / f"ecc-{node}").touch()),
-            Fault("killed in the middle of a save", "crash", self._kill_while_saving),
+            Fault("Crash", "a node's processes killed", lambda folder, node: folder.agent(node).kill),
+            Fault("Crash", "a GPU error's text", lambda folder, node: (folder.here / f"ecc-{node}").touch),
+            Fault("Crash", "killed in the middle of a save", self._aim_at_a_save),
         ]
 
-    def _kill_while_saving(self, folder, node):
+    def _aim_at_a_save(self, folder, node):
         (folder.here / "save-slowly").touch()
         wait_until((folder.here / "half-saved").exists, "a half-written checkpoint", 120, 0.02)
         (folder.here / "half-saved").unlink()
-        folder.agent(0).kill()
+        return folder.agent(0).kill
 
 
 class HostArena(Arena):
-    name = "hosts"
+    name = "Hosts"
 
     def __init__(self, hosts):
         self._hosts = hosts
@@ -79,9 +80,9 @@ class HostArena(Arena):
     def faults(self):
         return [
             *super().faults(),
-            Fault("SIGTERM, as at a shutdown", "eviction", lambda folder, node: folder.agent(node).terminate()),
-            Fault("power cut", "silence", self._cut_power),
-            Fault("partition", "silence", self._isolate),
+            Fault("Eviction", "SIGTERM, as at a shutdown", lambda folder, node: folder.agent(node).terminate),
+            Fault("Silence", "power cut", lambda folder, node: partial(self._cut_power, self._host(folder, node))),
+            Fault("Silence", "partition", lambda folder, node: partial(self._isolate, self._host(folder, node))),
         ]
 
     def launch_bare(self, folder, steps):
@@ -89,7 +90,7 @@ class HostArena(Arena):
 
         def run(node):
             command = shlex.join(bare_command(folder, node, address, steps))
-            self._hosts.run(hosts[node], f"GLOO_SOCKET_IFNAME={self._hosts.interface} {command}", timeout=1800)
+            self._hosts.run(hosts[node], f"GLOO_SOCKET_IFNAME={self._hosts.interface} {command}", timeout=600)
 
         with ThreadPoolExecutor() as pool:
             list(pool.map(run, (0, 1)))
@@ -98,18 +99,17 @@ class HostArena(Arena):
         address = folder.agent(node).environ()["SSH_CONNECTION"].split()[2]
         return next(name for name in self._hosts.names if self._hosts.address(name) == address)
 
-    def _cut_power(self, folder, node):
-        host = self._host(folder, node)
+    def _cut_power(self, host):
         self._hosts.power_off(host)
         return lambda: self._hosts.power_on(host)
 
-    def _isolate(self, folder, node):
-        self._hosts.isolate(self._host(folder, node))
+    def _isolate(self, host):
+        self._hosts.isolate(host)
         return self._hosts.heal
 
 
 class PodArena(Arena):
-    name = "pods"
+    name = "Pods"
 
     def __init__(self, cluster, namespace):
         self._cluster, self._namespace = cluster, namespace
@@ -120,16 +120,14 @@ class PodArena(Arena):
         }
 
     def faults(self):
-        cluster, namespace = self._cluster, self._namespace
-
-        def delete(**query):
-            return lambda folder, node: cluster.delete("Pod", self._pod(node), namespace, **query)
+        def at_the_pod(strike):
+            return lambda folder, node: partial(strike, self._pod(node), self._namespace)
 
         return [
             *super().faults(),
-            Fault("pod evicted", "eviction", lambda folder, node: cluster.evict(self._pod(node), namespace)),
-            Fault("pod deleted", "eviction", delete()),
-            Fault("pod deleted by force", "silence", delete(gracePeriodSeconds=0)),
+            Fault("Eviction", "pod evicted", at_the_pod(self._cluster.evict)),
+            Fault("Eviction", "pod deleted", at_the_pod(partial(self._cluster.delete, "Pod"))),
+            Fault("Silence", "pod deleted by force", at_the_pod(self._delete_by_force)),
         ]
 
     def launch_bare(self, folder, steps):
@@ -148,9 +146,12 @@ class PodArena(Arena):
             manifest = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec}
             self._cluster.create(manifest, self._namespace)
         wait_until(
-            lambda: self._cluster.get("Job", name, self._namespace)["status"].get("succeeded") == 2, name, 1800, 1
+            lambda: self._cluster.get("Job", name, self._namespace)["status"].get("succeeded") == 2, name, 600, 0.5
         )
         self._cluster.delete("Job", name, self._namespace)
+
+    def _delete_by_force(self, pod, namespace):
+        self._cluster.delete("Pod", pod, namespace, gracePeriodSeconds=0)
 
     def _pod(self, node):
         selector = f"airflow-zernel/job,batch.kubernetes.io/job-completion-index={node}"

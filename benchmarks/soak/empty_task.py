@@ -8,17 +8,21 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 
 class Moment(BaseTrigger):
+    def __init__(self, after):
+        super().__init__()
+        self.after = after
+
     def serialize(self):
-        return "empty_task.Moment", {}
+        return "empty_task.Moment", {"after": self.after}
 
     async def run(self):
-        await asyncio.sleep(3)  # until the worker that deferred has gone
+        await asyncio.sleep(self.after)
         yield TriggerEvent(time.time())
 
 
 class Empty(BaseOperator):
     def execute(self, context):
-        self.defer(trigger=Moment(), method_name="resumed")
+        self.defer(trigger=Moment(context["dag_run"].conf["after"]), method_name="resumed")
 
     def resumed(self, context, event):
         return time.time() - event

@@ -63,15 +63,15 @@ for step in range(done + 1, args.steps + 1):
     if rank == 0:
         with open(folder / "steps", "a") as steps:
             steps.write(f"{born} {step} {time.time()}\n")
-        if step % 10 == 0:
+        if step % 5 == 0:
             save({"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step})
             print(f"step {step} loss {loss.item():.4f}")
     if take(f"ecc-{rank}"):
         raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
     if (folder / "pace").exists():
-        time.sleep(0.15)
+        time.sleep(0.1)
     while (folder / "hold").exists():
-        time.sleep(0.2)
+        time.sleep(0.1)
 
 weights = b"".join(tensor.numpy().tobytes() for tensor in model.state_dict().values())
 (folder / f"weights-{rank}").write_text(hashlib.sha256(weights).hexdigest())
