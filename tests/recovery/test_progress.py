@@ -8,9 +8,11 @@ import pytest
 from airflow_zernel.agent.ending import Alarm
 from airflow_zernel.agent.plan import Plan
 from airflow_zernel.agent.progress import Progress
-from tests.support.waiting import holds_for
+from tests.support.waiting import holds_for, wait_until
 
 TWO = {"nodes": 2, "launcher": "direct"}
+# A loaded machine may take longer than one of these to start a rank. That run shows nothing, so the next is tried.
+STALL_TIMEOUTS = (3, 15, 75)
 
 
 def watch(lines, **plan):
@@ -90,6 +92,15 @@ def test_patterns_give_metrics_and_nan_gives_a_warning(runner, site):
     assert task.log.count("WARNING: The loss has become NaN or infinite and stayed so, at step 6.") == 1
 
 
+def test_a_report_that_cannot_be_carried_costs_neither_the_run_nor_later_reports(runner, site):
+    source = """
+        from airflow_zernel import training
+        training.report(logits=[0.125] * 10**6)
+        training.report(step=1, loss=0.5, confusion={("cat", "dog"): 3})
+        """
+    assert runner.run(source, launcher="direct", **site.arguments()).value["metrics"]["loss"] == 0.5
+
+
 @pytest.mark.parametrize("steps", [1, 10**9], ids=["and exits 0", "and goes on"])
 def test_stop_on_nan_fails_a_job_that_diverges(runner, site, steps):
     source = f"""
@@ -107,14 +118,13 @@ HANG = """
     import os, signal, threading, time
 
     def all_reduce():
-        while True:
-            print("waiting")
-            time.sleep(3600)
+        time.sleep(3600)
 
     def load_batch():
         threading.Event().wait()
 
     threading.Thread(target=time.sleep, args=[3600], daemon=True).start()
+    os.write(1, b"ready\\n")
     if os.environ["RANK"] == "1":
         {}
     all_reduce()
@@ -127,8 +137,9 @@ HANG = """
     ids=["elsewhere", "frozen"],
 )
 def test_a_stall_shows_the_stacks_and_names_the_rank(runner, site, hang, finding):
-    arguments = {"nodes": 3, "launcher": "direct", "stall_timeout": 6, "stop_grace": 3600}
-    diagnosis = runner.run(HANG.format(hang), **arguments, **site.arguments()).diagnosis
+    arguments = {"nodes": 3, "launcher": "direct", "stop_grace": 3600, **site.arguments()}
+    tasks = (runner.run(HANG.format(hang), stall_timeout=limit, **arguments) for limit in STALL_TIMEOUTS)
+    diagnosis = next(task for task in tasks if task.log.count("] ready") == 3).diagnosis
     assert (diagnosis["cause"], diagnosis["rank"]) == ("stalled", 1), diagnosis["message"]
     assert finding in diagnosis["message"]
     assert "Ranks 0, 2, innermost call first:" in diagnosis["message"]
@@ -144,9 +155,13 @@ def test_any_rank_s_output_is_progress_until_there_are_steps_and_then_only_steps
             print("step 1" if os.path.exists(sys.argv[1]) else f"\\rdownloading {count}", end="\\r")
             time.sleep(0.1)
         """
-    arguments = {"args": [site.gate], "stall_timeout": 6, "metric_patterns": {"step": r"step (\d+)"}}
-    task = runner.start(source, setup="sleep 7", **arguments, **TWO, **site.arguments()).wait_for_log("downloading")
-    holds_for(lambda: "Stopping" not in task.log, "the job runs", 7)
+    arguments = {"args": [site.gate], "metric_patterns": {"step": r"step (\d+)"}, **TWO, **site.arguments()}
+    for limit in STALL_TIMEOUTS:
+        task = runner.start(source, setup=f"sleep {limit + 1}", stall_timeout=limit, **arguments)
+        wait_until(lambda task=task: task.done or "] downloading" in task.log, "the ranks to start", 240)
+        if "Stopping" not in task.log:
+            break
+    holds_for(lambda: "Stopping" not in task.log, "the job runs", limit + 2)
     site.open_gate()
     assert task.diagnosis["cause"] == "stalled"
     assert "No rank has taken a step" in task.diagnosis["message"]
