@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -50,11 +51,16 @@ def storage(url: str) -> Any:
 
 def check_log_url(url: str, slot: str) -> None:
     """A `log_dir` that cannot be written is better found before training than after it."""
-    try:
+
+    def write() -> None:
         probe = storage(f"{url.rstrip('/')}/{slot}/.writable")
         probe.parent.mkdir(parents=True, exist_ok=True)
         probe.write_bytes(b"")
         probe.unlink()
+
+    try:
+        with ThreadPoolExecutor(1) as thread:  # S3's library starts an event loop, and the caller's thread has one
+            thread.submit(write).result()
     except Exception as error:  # each store's library has its own
         raise (BadSpec if isinstance(error, ValueError | ImportError) else Refused)(
             f"log_dir: Airflow cannot write to {url}: {error!r}. Install the store's provider, and name its "

@@ -1,5 +1,6 @@
 """What a script finds on its node, and how it is stopped."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -7,6 +8,7 @@ import sys
 import psutil
 import pytest
 
+from airflow_zernel.runtime import targets
 from tests.support.commands import run_command
 from tests.support.sites import SSH, on
 
@@ -157,3 +159,10 @@ def test_a_local_job_gets_only_cards_that_its_worker_was_given(runner, site, mon
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "62,63")
     task = runner.run(command='echo "cards $CUDA_VISIBLE_DEVICES"', gpus_per_node=1, **site.arguments())
     assert "[rank 0] cards 62" in task.log
+
+
+def test_a_log_store_may_start_an_event_loop_as_that_of_s3_does(runner, site, tmp_path, monkeypatch):
+    opens = targets.storage
+    monkeypatch.setattr(targets, "storage", lambda url: asyncio.run(asyncio.sleep(0, opens(url))))
+    job = runner.run(command="echo hello", log_dir=f"file://{tmp_path}", **site.arguments()).value["job"]
+    assert (tmp_path / job / "1-node-0.log").read_text() == "[rank 0] hello\n"
