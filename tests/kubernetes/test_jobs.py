@@ -37,6 +37,12 @@ def test_a_hardened_pod_trains_in_a_restricted_namespace(ns):
     ns.wait_until_clean()
 
 
+def test_a_user_whom_the_image_does_not_know_has_a_home_for_caches(ns):
+    script = "import pathlib; pathlib.Path('~/.cache').expanduser().mkdir()"
+    task = ns.run(script, {"pod_template": {"securityContext": {"runAsUser": 4321}}})
+    assert task.value["state"] == "succeeded"
+
+
 def test_the_options_reach_the_script(ns):
     ns.create("ConfigMap", "settings", data={"size": "large", "COLOUR": "green"})
     ns.create("Secret", "hub", stringData={"token": "hub-token-4711"})
