@@ -1,4 +1,4 @@
-"""A deferred task that does nothing, and returns how long Airflow took to resume it. It is loaded as a plugin."""
+"""A deferred task that does nothing, and returns how long Airflow took to resume it."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ class Moment(BaseTrigger):
         self.after = after
 
     def serialize(self):
-        return "empty_task.Moment", {"after": self.after}
+        return f"{__name__}.Moment", {"after": self.after}
 
     async def run(self):
         await asyncio.sleep(self.after)

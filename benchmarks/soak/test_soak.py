@@ -6,9 +6,7 @@ scripts/test -n 0 -s benchmarks/soak --seed 1 --faults 20
 import itertools
 import os
 import random
-import shutil
 import time
-from pathlib import Path
 
 import pytest
 
@@ -34,9 +32,7 @@ def arena(request):
 @pytest.fixture
 def stack(request, monkeypatch):
     monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # an installed package is compiled only once
-    plugins = workspace.folder("airflow") / "plugins"
-    plugins.mkdir(exist_ok=True)
-    shutil.copy(Path(__file__).with_name("empty_task.py"), plugins)
+    monkeypatch.setenv("PYTHONPATH", str(workspace.CHECKOUT), prepend=os.pathsep)  # for the empty task
     return request.getfixturevalue("airflow")
 
 
@@ -90,7 +86,7 @@ class Soak:
         files = {SCRIPT.name: SCRIPT.read_text()}
         dag = airflow.write_dag(DAG.format("airflow_zernel", "ZernelTrainOperator", arguments), files)
         self.task = dag.trigger().task("it")
-        self.empty = airflow.write_dag(DAG.format("empty_task", "Empty", {}))
+        self.empty = airflow.write_dag(DAG.format("benchmarks.soak.empty_task", "Empty", {}))
 
     def train_for(self, steps):
         """Until the current generation has taken this many, and a trigger is watching it. It then holds still."""
