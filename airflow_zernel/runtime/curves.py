@@ -37,10 +37,11 @@ class Curves(BaseModel):
         if name not in self.points and len(self.points) >= MOST_CURVES:
             return
         points = self.points.setdefault(name, [])
-        # A status repeats each metric's last value, however seldom it is measured.
-        if points and points[-1][1] == y:
+        if self.axis == "seconds" and points and points[-1][1] == y:  # time alone is no news
             return
         while points and points[-1][0] >= x:  # the job went back to a checkpoint, and these steps are being redone
+            points.pop()
+        if [value for _, value in points[-2:]] == [y, y]:  # a level stretch needs only its two ends
             points.pop()
         points.append((x, y))
         if len(points) > MOST_POINTS:

@@ -129,6 +129,13 @@ def test_a_restart_replaces_the_steps_that_are_redone_and_an_old_status_changes_
     assert view.gpu_hours == pytest.approx(8 * (35 + 6) / 3600, abs=1e-5)
 
 
+def test_a_value_that_holds_is_drawn_level_and_not_as_a_slope(view):
+    for step in range(1, 101):
+        view.see(running(), snapshot(step, step=step, metrics={"lr": 0.1 if step <= 60 else 0.01}), step)
+
+    assert view.curves.points["lr"] == [(1, 0.1), (60, 0.1), (61, 0.01), (100, 0.01)]
+
+
 def test_an_adopted_job_has_its_clocks_set_before_any_snapshot(view):
     view.see(running(), None, 50)
 
