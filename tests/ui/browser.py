@@ -8,6 +8,8 @@ from urllib.parse import quote
 
 import pytest
 
+from tests.support.waiting import wait_until
+
 PATIENCE = 180_000  # milliseconds
 FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 SCREENSHOTS = os.environ.get("ZERNEL_TEST_SCREENSHOTS")
@@ -52,10 +54,16 @@ class Browser:
     def style(self, selector, name):
         return self.tab.locator(selector).first.evaluate("(element, name) => getComputedStyle(element)[name]", name)
 
+    def prefer(self, theme):
+        """Airflow follows the system's theme, and the tab follows Airflow's."""
+        self.page.emulate_media(color_scheme=theme)
+        wait_until(lambda: self.style("html", "colorScheme") == theme, f"the {theme} theme", PATIENCE / 1000)
+
     def photograph(self, name):
-        if SCREENSHOTS:
+        for theme in ("dark", "light") if SCREENSHOTS else ():
+            self.prefer(theme)
             self.page.mouse.move(0, 0)
-            self.page.screenshot(path=Path(SCREENSHOTS, f"{name}.png"))
+            self.page.screenshot(path=Path(SCREENSHOTS, f"{name}-{theme}.png"))
 
     def _note_request(self, request):
         if "/zernel/" in request.frame.url and not request.url.startswith(f"{self._url}/zernel/"):

@@ -143,12 +143,10 @@ def test_a_queued_a_running_a_restarted_and_a_failed_job(airflow, site, browser)
 
     # It follows Airflow's theme, and leads to the other runs
     light = browser.style("body", "color")
-    browser.page.evaluate("document.documentElement.classList.replace('light', 'dark')")
-    wait_until(lambda: browser.style("body", "color") != light, "the dark theme")
-    assert browser.style("body", "color") == browser.page.evaluate("getComputedStyle(document.body).color")
+    browser.prefer("dark")
+    assert light != browser.style("body", "color") == browser.page.evaluate("getComputedStyle(document.body).color")
     background = browser.page.evaluate("getComputedStyle(document.documentElement).backgroundColor")
     assert browser.style("html", "backgroundColor") == background
-    browser.photograph("dark")
     tab.get_by_role("link", name=first.run.run_id).click()
     expect(state).to_have_text("succeeded")
     assert browser.foreign == []
