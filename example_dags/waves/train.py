@@ -18,6 +18,9 @@ parser.add_argument("--out", type=Path, required=True)
 options = parser.parse_args()
 
 device = f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu"
+if device != "cpu":
+    torch.cuda.set_device(device)
+torch.manual_seed(0)
 dist.init_process_group("gloo" if device == "cpu" else "nccl")
 rank, size = dist.get_rank(), dist.get_world_size()
 network = DistributedDataParallel(model.build().to(device))

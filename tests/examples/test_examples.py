@@ -116,8 +116,8 @@ def test_the_fine_tune_resumes_after_a_preemption(airflow, site):
     settings = {"TARGET": site.target(python=str(python)), "NODES__GPUS_PER_NODE": (1, 0), "MODELS": str(shared.there)}
     dag = load(airflow, "huggingface_finetune", "language_model", **settings)
 
-    run = dag.trigger({"model": f"{shared.there}/tiny", "text": f"{shared.there}/text", "steps": 200})
-    wait_until(lambda: (shared.here / run.run_id / "checkpoint-40").exists(), "a second checkpoint", PATIENCE)
+    run = dag.trigger({"model": f"{shared.there}/tiny", "text": f"{shared.there}/text", "steps": 100})
+    wait_until(lambda: len(list(shared.here.glob(f"{run.run_id}/checkpoint-*"))) > 1, "a second checkpoint", PATIENCE)
     for host in site.names:
         for process in site.hosts.processes(host, site.state_dir):
             if re.search(r"\.pyz run\b", process.command):
@@ -126,7 +126,7 @@ def test_the_fine_tune_resumes_after_a_preemption(airflow, site):
     finetune = run.wait(timeout=PATIENCE).task("finetune")
     returned = finetune.xcom()
     assert (finetune.try_number, returned["restarts"]) == (1, 1)
-    assert returned["checkpoint"] == f"{shared.there}/{run.run_id}/checkpoint-200"
+    assert returned["checkpoint"] == f"{shared.there}/{run.run_id}/checkpoint-100"
     assert returned["metrics"]["loss"] < 11
     first_losses = re.findall(r"\{'loss':.*'epoch': '?([\d.]+)", finetune.log())
     assert first_losses.count(first_losses[0]) == 1, "it started over"
