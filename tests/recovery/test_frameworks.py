@@ -1,10 +1,13 @@
 """Real frameworks, which know nothing of us. Opt in with `tests/testbed/testbed install-frameworks`."""
 
 import os
+import re
 
+import psutil
 import pytest
 
 from tests.support import bed
+from tests.support.waiting import holds_for, wait_until
 
 pytestmark = [
     pytest.mark.optin,
@@ -59,10 +62,14 @@ LIGHTNING = """
 
 
 @pytest.fixture
-def train(runner, site, tmp_path):
+def target(site):
+    return site.arguments(python=str(bed.TRAIN_PYTHON.parents[2] / "frameworks/bin/python"))
+
+
+@pytest.fixture
+def train(runner, target, tmp_path):
     def run(source):
         where = {"checkpoint_dir": str(tmp_path / "out"), "args": ["{checkpoint_dir}"], "resume_args": ["{checkpoint}"]}
-        target = site.arguments(python=str(bed.TRAIN_PYTHON.parents[2] / "frameworks/bin/python"))
         return runner.start(PRELUDE + source, launcher="direct", **where, **target).wait(800)
 
     return run
@@ -80,3 +87,46 @@ def test_lightning_resumes(train):
     assert task.value["restarts"] == 1
     assert task.value["checkpoint"].endswith("epoch=2-step=24.ckpt")
     assert "version_0/checkpoints/epoch=0-step=8.ckpt." in task.log
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_a_real_launcher_s_exit_code_of_0_does_not_hide_a_rank_that_raised(runner, target, launcher, tmp_path):
+    # The launcher is made to exit 0 as soon as the rank has raised, and before the rank has ended.
+    hook = """
+        import os, sys, threading, time
+
+        def leave():
+            while not os.path.exists(os.environ["RAISED"]):
+                time.sleep(0.05)
+            os._exit(0)
+
+        if "RANK" not in os.environ and "ZERNEL_SOCKET" in os.environ:
+            threading.Thread(target=leave, daemon=True).start()
+        """
+    source = """
+        import atexit, os
+        if os.environ["RANK"] == "1":
+            atexit.register(open, os.environ["RAISED"], "w")
+            raise ValueError("no data")
+        """
+    runner.write("hook/sitecustomize.py", hook)
+    env = {"PYTHONPATH": runner.folder / "hook", "RAISED": tmp_path / "raised"}
+    diagnosis = runner.run(source, launcher=launcher, procs_per_node=2, env=env, **target).diagnosis
+    assert (diagnosis["cause"], diagnosis["rank"]) == ("user_error", 1), diagnosis["message"]
+
+
+def test_a_real_torchrun_that_fails_after_its_ranks_have_exited_0_costs_no_success(runner, site, target):
+    source = """
+        import os, sys, time
+        print("launched by", os.getppid())
+        while os.environ["RANK"] == "1" and not os.path.exists(sys.argv[1]):
+            time.sleep(0.05)
+        """
+    task = runner.start(source, args=[site.gate], nodes=2, **target).wait_for_log("launched by", count=2)
+    shim = psutil.Process(int(re.search(r"\[rank 0\] launched by (\d+)", task.log)[1]))
+    wait_until(lambda: not shim.children(), "rank 0 to exit")
+    holds_for(lambda: "Stopping" not in task.log, "the job runs", 2)
+    shim.parent().kill()
+    holds_for(lambda: "Stopping" not in task.log, "the job runs", 2)
+    site.open_gate()
+    assert task.value["state"] == "succeeded"

@@ -178,3 +178,21 @@ def test_a_worker_that_fails_after_the_master_has_finished_fails_the_task(runner
     assert "[rank 1] AssertionError: the upload failed" in task.log
     assert "the upload failed" in json.dumps(task.xcoms["diagnosis"])
     site.wait_until_quiet()
+
+
+@on(PYTORCHJOB)
+def test_a_worker_s_failure_stops_a_master_that_sleeps_on_and_both_logs_are_kept(runner, site):
+    source = """
+        import os, sys, time
+        print("rank", os.environ["RANK"], "is up")
+        while os.environ["RANK"] == "0" or not os.path.exists(sys.argv[1]):
+            time.sleep(0.1)
+        raise ValueError("a bad batch")
+        """
+    task = runner.start(source, args=[site.gate], cleanup="never", **TWO, **site.arguments())
+    task.wait_for_log("is up", count=2)
+    site.open_gate()
+    assert (task.diagnosis["cause"], task.diagnosis["rank"]) == ("user_error", 1)
+    assert all(line in task.log for line in ("[rank 0] rank 0 is up", "[rank 1] ValueError: a bad batch"))
+    site.wait_until_quiet()
+    assert len(site.cluster.list("Pod", site.namespace)) == 2
