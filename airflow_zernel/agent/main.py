@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import sys
 
 
 def main() -> None:
     arguments = sys.argv[1:]
     if arguments[:1] == ["run"]:
+        # A container's first process is deaf to a signal that it has no handler for, and the real one comes later.
+        signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
         from airflow_zernel.agent.run import run
 
         run(arguments[1])

@@ -161,7 +161,7 @@ MISTAKES = [
     ({"memory": 64}, "memory.*unit"),
     ({"memory": "64GB"}, "memory.*quantity"),
     ({"cpu": {"requests": 1}}, r"cpu\['requests'\]: there is no such option"),
-    ({"kind": "pytorchjob"}, "kind: .*'PyTorchJob'"),
+    ({"kind": "pytorchjob"}, "kind: should be one of .*PyTorchJob"),
     ({"kind": "TrainJob"}, "runtime: .*needs one"),
     ({"runtime": "torch-distributed"}, "runtime: only a TrainJob"),
     ({"volumes": {"data": "pvc:data"}}, "volumes.*absolute path"),

@@ -32,7 +32,7 @@ from airflow_zernel.backends.kubernetes.trainjob import TrainJob
 from airflow_zernel.backends.kubernetes.watch import Watch
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.bundle import Bundle
-from airflow_zernel.core.errors import Refused
+from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.core.facts import Lines, Snapshot
 from airflow_zernel.core.record import Record
 
@@ -44,6 +44,10 @@ WORTH_AN_ALIAS = 200
 def kind_of(record: Record) -> Kind:
     """A job keeps the target that it was submitted with, whatever the DAG says by now."""
     options = Options.from_arguments(record.target)
+    if options.kind not in KINDS:
+        raise BadSpec(
+            f"kind: should be one of {', '.join(KINDS)} (got {options.kind!r}). ZernelManifestOperator runs others."
+        )
     return KINDS[options.kind](options, record)
 
 

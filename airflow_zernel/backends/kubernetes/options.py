@@ -128,7 +128,7 @@ class Options(Model):
     version: Literal[1] = 1  # only a resolved target has it
     conn_id: Name = "kubernetes_default"
     namespace: ObjectName = "default"
-    kind: Literal["PyTorchJob", "Job", "TrainJob"] = "PyTorchJob"
+    kind: Name = "PyTorchJob"  # one of the backend's `KINDS`
     runtime: Annotated[Runtime, _short_for(lambda name: {"name": name})] | None = None
     python: Name = "python3"
     lost_after: Seconds = 120
