@@ -10,11 +10,14 @@ LONG = (
     "tests/harness/",
     "tests/lifecycle/",
     "tests/manifests/",
-    "tests/ui/",
+    "tests/ui/test_doctor.py",
+    "tests/ui/test_tab.py",
+    "test_a_downstream_dag_starts_with",
+    "test_it_holds_no_worker_when_deferred",
     "test_a_task_waits_for_cards_without_a_worker",
     "test_all_three_modes_in_a_real_airflow",
 )
-# less one for each promise.
+# less one for each promise, and those that are cheap for what they show.
 ALWAYS = (
     "killed_worker_trains_once[after the start",
     "stops_its_job[cleared in a paused DAG",
@@ -23,6 +26,13 @@ ALWAYS = (
     "test_a_secret_is_nowhere",
     "test_run_timeout_fails_the_task",
     "test_the_log_resumes_after_a_restart",
+    "test_a_claim_that_was_kept",
+    "test_a_time_to_live_cannot",
+    "test_a_written_status_gives_the_verdict",
+    "test_cleanup_keeps_what_it_is_told_to",
+    "test_nothing_is_served_without_a_login",
+    "test_the_api_server_accepts_each_upstream_example",
+    "tests/manifests/test_profile.py",
 )
 
 
