@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, suppress
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 
@@ -27,10 +28,13 @@ LONGEST_LINE = 4 * 2**20
 # Some kubelets fall silent when they rotate a log, which they do within 10 s of its growing. So a silent
 # stream is opened again, and the less often the longer it has had nothing to give.
 SHORTEST_IDLE, LONGEST_IDLE = 15, 960
+# After a line that came alone. A quiet agent gives a status every 30 s, and so keeps its stream.
+SPARSE_IDLE = 45
 # Once the container has ended, the rest of its log is on disk and comes without a pause.
 IDLE_AT_END = 5
 # How often a kubelet may fail to serve the rest of an ended container's log.
 LAST_ATTEMPTS = 4
+TLS_BUFFER = 32 * 1024
 STAMPED = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d) ")
 
 
@@ -60,6 +64,7 @@ class LogFollower:
         self._ended = asyncio.Event()
         self._previous = self._gone = False
         self._idle: float = SHORTEST_IDLE
+        self._grew_at = time.monotonic()
         self._reading: tuple[aiohttp.ClientResponse, asyncio.TimerHandle] | None = None
 
     @property
@@ -78,7 +83,7 @@ class LogFollower:
         """Yield each line once, reading no further ahead than the consumer, and stop after the last."""
         failures = 0
         while not self._gone:
-            is_last, before = self._ended.is_set(), (self._stamp, self._given)
+            is_last = self._ended.is_set()
             try:
                 async with aclosing(self._read(follow=not is_last)) as batches:
                     async for batch in batches:
@@ -95,8 +100,8 @@ class LogFollower:
                 if is_last and (is_lost or isinstance(error, NotFound)):
                     self.trouble = str(error)
                     return
-            is_quiet = before == (self._stamp, self._given)
-            self._idle = min(self._idle * 4, LONGEST_IDLE) if is_quiet else SHORTEST_IDLE
+            if time.monotonic() - self._grew_at >= self._idle:
+                self._idle = min(self._idle * 4, LONGEST_IDLE)
             pause = min(0.25 * 2 ** min(failures, 6), 10)
             await (asyncio.sleep(pause) if is_last else wait_at_most(pause, self._ended))
 
@@ -116,6 +121,7 @@ class LogFollower:
         with suppress(_Idle):
             async with self._client.open("GET", self._path, params=query, timeout=timeout) as response:
                 self._report(None)
+                _shrink_tls_buffer(response)
                 async for raw in split_lines(self._chunks(response, follow), LONGEST_LINE):
                     lines = _parse(raw)
                     if repeats is not None:
@@ -159,10 +165,20 @@ class LogFollower:
         stamp = lines[-1].stamp
         self._given = sum(line.stamp == stamp for line in lines) + (self._given if stamp == self._stamp else 0)
         self._stamp = stamp
+        previous, self._grew_at = self._grew_at, time.monotonic()
+        self._idle = SHORTEST_IDLE if self._grew_at - previous < SHORTEST_IDLE else SPARSE_IDLE
 
 
 class _Idle(Exception):
     pass
+
+
+def _shrink_tls_buffer(response: aiohttp.ClientResponse) -> None:
+    """From Python 3.11, asyncio keeps 256 KiB for each TLS connection, and has no setting for it. Each pod has one."""
+    tls: Any = getattr(response.connection and response.connection.transport, "_ssl_protocol", None)
+    if hasattr(tls, "_ssl_buffer_view"):
+        tls.max_size, tls._ssl_buffer = TLS_BUFFER, bytearray(TLS_BUFFER)
+        tls._ssl_buffer_view = memoryview(tls._ssl_buffer)
 
 
 def _parse(raw: list[bytes]) -> list[LogLine]:
