@@ -15,8 +15,8 @@ from airflow_zernel.core.facts import Fault, Lines, Node, Presence, Snapshot, pa
 from airflow_zernel.core.record import Record
 
 RETRY_SECONDS = 0.5
-# A node that prints steadily is asked no more often than this.
-BATCH_SECONDS = 0.05
+# Between questions to a node that prints steadily. In a large job it grows with the nodes, as the work would.
+BATCH_SECONDS, BATCH_SECONDS_PER_NODE = 0.05, 0.0025
 
 _PRESENCES: dict[str, Presence] = {"absent": "starting", "starting": "starting", "up": "up", "ended": "ended"}
 _FAULTS = {
@@ -64,7 +64,7 @@ class _Watcher:
         mark = record.cursor.get(self._stream)
         self._offset = int(mark.position) if mark and mark.position else 0
         self._known: Sight | None = None
-        self._pause = 0.0
+        self._pause, self._batch_seconds = 0.0, max(BATCH_SECONDS, BATCH_SECONDS_PER_NODE * record.spec.nodes)
         self._complaints: deque[str] = deque(maxlen=3)
         self.node = Node(index, "starting", self._host)
         self.trouble: str | None = None
@@ -99,13 +99,13 @@ class _Watcher:
         fault = self._fault(sight["loss"], sight["status"]) if sight["loss"] else None
         self.node = Node(self.node.index, _PRESENCES[sight["state"]], self._host, status=sight["status"], fault=fault)
         steady = 0 < len(data) < 2**16 and (sight["status"] or {}).get("state") == "running"
-        self.trouble, self._known, self._pause = None, sight, BATCH_SECONDS * steady
+        self.trouble, self._known, self._pause = None, sight, self._batch_seconds * steady
 
     def _fault(self, loss: str, status: Status | None) -> Fault:
         said = "\n".join(self._complaints)
         if loss != "agent" or status or not said:
             return _FAULTS[loss]
-        if re.search(r"(error|fatal).*(pull|manifest|docker://)", said, re.IGNORECASE):
+        if re.search(r"(error|fatal).*(pull|manifest|short-name|docker://)", said, re.IGNORECASE):
             return Fault("image_pull", said, "Check image=, and that the SSH user may pull it on the host.")
         advice = "In a container, check container_args, and that the image has the target's python."
         return Fault("unknown", f"The node's agent did not start.\n{said}", advice)

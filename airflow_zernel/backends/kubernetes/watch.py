@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Hashable, Iterator
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import replace
 
-from airflow_zernel.backends.kubernetes import names, trouble
+from airflow_zernel.backends.kubernetes import master, names, trouble
 from airflow_zernel.backends.kubernetes.client import Client
 from airflow_zernel.backends.kubernetes.credentials import Credentials
 from airflow_zernel.backends.kubernetes.informer import Query, View, observe
@@ -26,8 +26,10 @@ from airflow_zernel.core.tasks import cancel_all
 # Controllers work from caches, so what they say of a job in its first seconds may not be true.
 SETTLING = 5
 RECHECK = 2
-# The training operator's own init container prints a failed look-up every two seconds.
-UNFOLLOWED = ("init-pytorch",)
+# A look costs more with every node, and every node reports progress each second. So progress waits this long a node.
+PROGRESS_PAUSE = 0.005
+# The training operator's own init container prints a failed look-up every two seconds, and ours prints nothing.
+UNFOLLOWED = ("init-pytorch", master.WAIT)
 
 
 class Watch:
@@ -243,7 +245,10 @@ class Watch:
             if total := dig(next(verdicts, None), "lines"):
                 yield Lines(output.stream, output.node, total, "", [])
         output.is_read = output.has_verdict or item is None
-        self._is_stale = self._is_stale or output.is_read or output.status is not before
+        if output.is_read or dig(output.status, "state") != dig(before, "state"):
+            self._is_stale = True
+        elif output.status is not before:
+            self._look_again(PROGRESS_PAUSE * self._record.spec.nodes)
 
     async def _mind_suspension(self) -> None:
         scene = self._scene()
@@ -275,9 +280,9 @@ class Watch:
 
     def _look_again(self, seconds: float) -> None:
         loop = asyncio.get_running_loop()
-        if self._timer and loop.time() < self._timer.when() <= loop.time() + seconds:
-            return
-        self._timer = loop.call_later(seconds + 0.01, self._changed)
+        due = loop.time() + seconds + 0.01
+        if not (self._timer and loop.time() < self._timer.when() <= due):
+            self._timer = loop.call_at(due, self._changed)
 
     async def _close(self) -> None:
         try:
