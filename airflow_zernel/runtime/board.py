@@ -17,6 +17,7 @@ from airflow.sdk.execution_time.comms import GetXCom, SetXCom
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.identity import Attempt, Task
+from airflow_zernel.core.pace import rest_after
 from airflow_zernel.core.record import Record
 from airflow_zernel.links import LINKS
 from airflow_zernel.runtime.view import CLOCKS, View
@@ -101,8 +102,11 @@ class Board:
     async def _store(self, view: View) -> None:
         now, before = time.time(), self._stored
         age = now - view.phases[-1][0] if view.phases else 0
-        self._due_at, Board._free_at = now + min(max(age / 100, SHORTEST_INTERVAL), LONGEST_INTERVAL), now + PACE
-        await self._ask(SetXCom(key=self._key, value=view.as_json(), **self._where))
+        self._due_at, Board._free_at = now + min(max(age / 100, SHORTEST_INTERVAL), LONGEST_INTERVAL), now + PATIENCE
+        try:
+            await self._ask(SetXCom(key=self._key, value=view.as_json(), **self._where))
+        finally:
+            Board._free_at = time.time() + rest_after(time.time() - now, PACE)
         for link in LINKS:
             if (url := view.links.get(link.kind)) != before.links.get(link.kind):
                 await self._ask(SetXCom(key=link.xcom_key, value=url, **self._where))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import socket
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from airflow_zernel.core.errors import BadSpec, Refused, Superseded, ZernelError
 from airflow_zernel.core.identity import Attempt
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.monitor import Monitor
-from airflow_zernel.core.pace import Pace
+from airflow_zernel.core.pace import Gate, rest_after
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.tasks import see_through
 from airflow_zernel.runtime import identity, targets
@@ -30,7 +31,9 @@ STATE_INTERVAL, STATE_SPACING = 10.0, 0.5
 # How long a stop waits for a target that cannot be reached, before it is left to the deadline and to `gc`.
 STOP_PATIENCE = 3600.0
 
-_pace = Pace()
+_asking = Gate(1)
+# Fetching a connection holds one of the event loop's few threads, which Airflow needs to pass on any trigger's event.
+_connecting = Gate(3)
 
 
 class ZernelJobTrigger(BaseTrigger):
@@ -83,7 +86,8 @@ class ZernelJobTrigger(BaseTrigger):
         await see_through(self._leave())
 
     async def _open(self) -> Job:
-        self._backend = await targets.abackend_for(self.target)
+        async with _connecting.passage():
+            self._backend = await targets.abackend_for(self.target)
         return await Job.open(self._backend, self.slot, Attempt(**self.owner), say_to(self.log))
 
     async def _follow(self, job: Job) -> None:
@@ -108,9 +112,11 @@ class ZernelJobTrigger(BaseTrigger):
     async def _until_over(self, job: Job) -> None:
         while True:
             await asyncio.sleep(STATE_INTERVAL)
-            await _pace.wait_turn(STATE_SPACING)
-            if await self._is_over(job.record):
-                return
+            async with _asking.passage():
+                began = time.monotonic()
+                if await self._is_over(job.record):
+                    return
+                await asyncio.sleep(rest_after(time.monotonic() - began, STATE_SPACING))
 
     async def _is_over(self, record: Record) -> bool:
         with contextlib.suppress(Refused):
