@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -56,7 +57,8 @@ class Shift:
         """`slot` and `target` are None if Airflow resumes the task without its trigger's word."""
 
         def reopen() -> Job:
-            self._backend = targets.backend_for(target) if target else self._operator._backend()
+            with _without_collection():
+                self._backend = targets.backend_for(target) if target else self._operator._backend()
             name = slot or self._task().slot
             self._job = self._loop.run(Job.open(self._backend, name, self._attempt, self._say))
             if trouble and not self._job.record.verdict:
@@ -82,7 +84,8 @@ class Shift:
     def _submit(self) -> Job:
         task = self._task()
         with tempfile.TemporaryDirectory(prefix="zernel-") as scratch:
-            draft = drafts.draw_up(self._operator, self._context, task, self._attempt, Path(scratch), self._say)
+            with _without_collection():
+                draft = drafts.draw_up(self._operator, self._context, task, self._attempt, Path(scratch), self._say)
             self._backend = draft.backend
             taking = submission.take_slot(draft.backend, draft.record, self._say, _check_needs, targets.storage)
             job = self._job = self._loop.run(taking)
@@ -191,6 +194,18 @@ class Shift:
         self._ti.xcom_push("diagnosis", failure.diagnosis)
         self._publicity.show_failure(diagnosis)
         return failure
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """GPUs wait while a client library is imported, and the garbage collector would go over it again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _check_needs(draft: Record) -> None:
