@@ -1,0 +1,1 @@
+"""What the rows share: loads, instruments and the table."""

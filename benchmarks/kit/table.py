@@ -1,0 +1,56 @@
+"""The table of figures, as Markdown that can go in docs/performance.md as it is."""
+
+import os
+import platform
+import sys
+from importlib.metadata import version
+from statistics import median
+
+import psutil
+from tabulate import tabulate
+
+PACKAGES = ("apache-airflow", "apache-airflow-providers-cncf-kubernetes", "apache-airflow-providers-ssh")
+
+
+class Table:
+    def __init__(self, scale):
+        self.rows, self._scale, self._load = [], scale, os.getloadavg()[0]
+
+    def add(self, measure, ours, beside="", target="", met=None):
+        """With no `met`, the figure only explains another."""
+        self.rows.append([measure, ours, beside, target, {True: "met", False: "**missed**", None: ""}[met]])
+        say(" | ".join(self.rows[-1]))
+
+    def __str__(self):
+        headers = ["Measure", "airflow-zernel", "Beside it", "Target", "Verdict"]
+        table = tabulate(self.rows, headers, "github", disable_numparse=True)
+        lines = ["|".join(map(_unpadded, line.split("|"))) for line in table.splitlines()]
+        return "\n".join([*lines, "", self._conditions()])
+
+    def _conditions(self):
+        machine = f"{os.cpu_count()} cores ({_processor()}), {psutil.virtual_memory().total / 2**30:.0f} GiB"
+        software = ", ".join([f"Python {platform.python_version()}", *(f"{name} {version(name)}" for name in PACKAGES)])
+        return f"Measured at scale {self._scale:g} on {machine}, from a load average of {self._load:.1f}.\n{software}."
+
+
+def spread(samples, unit="s", digits=2):
+    """The median, then the range and the count."""
+    middle, low, high = (f"{value:,.{digits}f}" for value in (median(samples), min(samples), max(samples)))
+    return f"{middle} {unit} ({low} to {high}, n={len(samples)})"
+
+
+def beside(samples_by_name, unit="s", digits=2):
+    return "; ".join(f"{name}: {spread(samples, unit, digits)}" for name, samples in samples_by_name.items())
+
+
+def say(text):
+    print(f"\n{text}", file=sys.stderr, flush=True)
+
+
+def _unpadded(cell):
+    return "---" if set(cell) == {"-"} else cell and f" {cell.strip()} "
+
+
+def _processor():
+    with open("/proc/cpuinfo") as lines:
+        return next((line.partition(":")[2].strip() for line in lines if "model name" in line), platform.machine())

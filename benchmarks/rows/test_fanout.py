@@ -1,0 +1,44 @@
+"""Submitting to 32 hosts, beside submitting to 2."""
+
+import json
+from statistics import median
+
+from benchmarks.kit.dags import OURS, on_hosts, write_dag
+from benchmarks.kit.table import beside, spread
+from benchmarks.kit.usage import with_argument
+from tests.support import bed
+from tests.support.waiting import wait_until
+
+
+def test_fanout(stack, hosts, table, scaled, tmp_path):
+    many, repeats = scaled(32, least=3), scaled(3)
+    assert len(hosts.names) >= many, f"this needs a bed with TESTBED_HOSTS={many}"
+    few, most = (submissions(stack, hosts, count, repeats, tmp_path) for count in (2, many))
+
+    # All hosts share this machine's cores, where real ones would work side by side.
+    net_few, net_most = ([max(each["own"], each["wall"] - each["others"]) for each in runs] for runs in (few, most))
+    ratio = median(net_most) / median(net_few)
+    figure, two = f"{spread(net_most)}: {ratio:.1f} times", beside({"2 hosts": net_few})
+    table.add(f"Submitting to {many} hosts, less their CPU time", figure, two, "3 times", ratio <= 3)
+    for clock, name in {
+        "wall": "on the clock",
+        "own": "the worker's CPU time",
+        "others": "the hosts' CPU time",
+    }.items():
+        two = beside({"2 hosts": [each[clock] for each in few]})
+        table.add(f"Submitting to {many} hosts, {name}", spread([each[clock] for each in most]), two)
+
+
+def submissions(airflow, hosts, count, repeats, folder):
+    """What `execute` took by each clock. With `wait_for_completion=False` it returns once every node is started."""
+    servers = [with_argument(f"{bed.state()}/ssh/{name}/sshd_config")[0].parent() for name in hosts.names[:count]]
+    arguments = {"command": ["true"], "nodes": count, "wait_for_completion": False, **on_hosts(hosts, count)}
+    dag = write_dag(airflow, OURS, arguments, stopwatch=[str(folder), [each.pid for each in servers]])
+
+    def submit():
+        name = dag.trigger().wait().run_id
+        wait_until(lambda: all(len(each.children()) <= 2 for each in servers), "the agents to end", 120)
+        before, after = (json.loads((folder / f"{name}.{when}").read_text()) for when in ("before", "after"))
+        return {clock: after[clock] - before[clock] for clock in before}
+
+    return [submit() for _ in range(repeats)]

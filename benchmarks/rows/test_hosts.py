@@ -1,0 +1,35 @@
+"""300 running jobs on 3 SSH hosts, followed by one real triggerer. Every job has a real agent."""
+
+import fcntl
+import time
+
+from benchmarks.kit.dags import on_hosts
+from tests.support.counting import logins
+
+
+def test_hosts(new_crowd, hosts, table, scaled):
+    crowd, names, folder = new_crowd(scaled(300)), hosts.names[:3], hosts.new_shared_folder()
+    with (folder.here / "gate").open("w") as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        command = ["flock", "--shared", "--timeout=900", f"{folder.there}/gate", "echo", "the last line"]
+        triggers = crowd.start_jobs({"command": command, **on_hosts(hosts, 3)}, names)
+        crowd.renew_triggerer()
+        before, began = [logins(name) for name in names], time.time()
+        crowd.defer(triggers, until="is now running")
+        arriving = crowd.longest_stall(began)
+        window = crowd.observe(scaled(30, least=5))
+        released = time.time()
+    fired = crowd.wait_for_events(crowd.size, timeout=180)
+    took, leaving = time.time() - released, crowd.longest_stall(released)
+    if fired == crowd.size:
+        crowd.wait_for_logs("Trigger fired event", range(crowd.size))  # the log can trail the event
+    connections = [logins(name) - count for name, count in zip(names, before, strict=True)]
+    seen = sum(state == "succeeded" and "the last line" in crowd.log(n) for n, state in enumerate(crowd.states()))
+
+    jobs = f"{crowd.size} jobs on 3 hosts"
+    table.add(f"{jobs}: connections", ", ".join(map(str, connections)), "", "one a host", set(connections) == {1})
+    table.add(f"{jobs}: longest stall as they run", f"{window.stall:.2f} s", "", "0.2 s", window.stall <= 0.2)
+    table.add(f"{jobs}: longest stall as all arrive; as all end", f"{arriving:.2f} s; {leaving:.2f} s")
+    table.add(f"{jobs}: the triggerer's CPU", f"{window.cpu:.0%} of a core")
+    ends = min(fired, seen)
+    table.add(f"{jobs}: ends seen, all at once", f"{ends} in {took:.1f} s", "", "none missed", ends == crowd.size)
