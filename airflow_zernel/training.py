@@ -34,7 +34,7 @@ def checkpoint(path: str | os.PathLike[str]) -> None:
     """Declare that a checkpoint, a file, a folder or a URL, is whole. Call it after saving."""
     name = os.fspath(path)
     if "ZERNEL_SOCKET" in os.environ:
-        from airflow_zernel.agent.declarations import declare
+        from airflow_zernel.agent.checkpoints.declarations import declare
 
         _tell(type="checkpoint", declaration=declare(name))
 

@@ -16,17 +16,17 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.agent.channel import Channel
-from airflow_zernel.agent.output import Output
+from airflow_zernel.agent.reporting.output import Output
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from airflow_zernel.agent.checkpoints.keeper import Keeper
     from airflow_zernel.agent.ending import Alarm
-    from airflow_zernel.agent.journal import Journal
-    from airflow_zernel.agent.keeper import Keeper
     from airflow_zernel.agent.plan import Plan
-    from airflow_zernel.agent.progress import Progress
     from airflow_zernel.agent.protocol import Exit
+    from airflow_zernel.agent.reporting.journal import Journal
+    from airflow_zernel.agent.reporting.progress import Progress
 
 LONGEST_SOCKET_PATH = 100
 # A failing rank often drops its connections before it has printed why. Stopping it at its peers' echo would lose that.

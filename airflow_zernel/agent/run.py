@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from airflow_zernel.agent import processes
-from airflow_zernel.agent.journal import Journal
 from airflow_zernel.agent.plan import Plan
-from airflow_zernel.agent.redaction import Redactor
+from airflow_zernel.agent.reporting.journal import Journal
+from airflow_zernel.agent.reporting.redaction import Redactor
 from airflow_zernel.agent.supervisor import Supervisor
 
 

@@ -13,28 +13,29 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from airflow_zernel.agent import network, processes, stacks
-from airflow_zernel.agent.declarations import is_url
+from airflow_zernel.agent import processes, stacks
+from airflow_zernel.agent.checkpoints.declarations import is_url
+from airflow_zernel.agent.checkpoints.keeper import Keeper
+from airflow_zernel.agent.checkpoints.resuming import Resumption
+from airflow_zernel.agent.checkpoints.shelf import Shelf
 from airflow_zernel.agent.ending import Alarm, CannotStart
-from airflow_zernel.agent.fence import fence
-from airflow_zernel.agent.keeper import Keeper
 from airflow_zernel.agent.kernel import Kernel
 from airflow_zernel.agent.launchers import LAUNCHERS, Meeting
-from airflow_zernel.agent.link import Link
-from airflow_zernel.agent.output import Output
-from airflow_zernel.agent.progress import Progress
+from airflow_zernel.agent.peers import network
+from airflow_zernel.agent.peers.fence import fence
+from airflow_zernel.agent.peers.link import Link
+from airflow_zernel.agent.peers.stall import StallWatch
 from airflow_zernel.agent.ranks import Ranks
-from airflow_zernel.agent.resuming import Resumption
-from airflow_zernel.agent.shelf import Shelf
-from airflow_zernel.agent.stall import StallWatch
+from airflow_zernel.agent.reporting.output import Output
+from airflow_zernel.agent.reporting.progress import Progress
 from airflow_zernel.agent.workspace import Workspace
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from airflow_zernel.agent.journal import Journal
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.protocol import State, Status
+    from airflow_zernel.agent.reporting.journal import Journal
 
 T = TypeVar("T")
 TICK = 0.25

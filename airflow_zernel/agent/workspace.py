@@ -14,9 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_zernel.agent import network
 from airflow_zernel.agent.ending import CannotStart
 from airflow_zernel.agent.launchers import LAUNCHERS, Meeting
+from airflow_zernel.agent.peers import network
 
 if TYPE_CHECKING:
     from airflow_zernel.agent.plan import Plan

@@ -39,7 +39,7 @@ def run(arguments: Namespace) -> int:
 async def end(job: Job, why: str, *, force: bool = False) -> None:
     from airflow_zernel.core.halting import halt
     from airflow_zernel.core.record import Diagnosis, Verdict
-    from airflow_zernel.runtime.targets import storage
+    from airflow_zernel.runtime.connections.targets import storage
 
     reason = Diagnosis(cause="cancelled", message=why)
     if not job.record.verdict:

@@ -124,8 +124,8 @@ async def _leave_nothing(job: Job) -> None:
 
 
 def _backend(arguments: Namespace) -> Backend:
-    from airflow_zernel.runtime.secrets import connection
-    from airflow_zernel.runtime.targets import backend_for
+    from airflow_zernel.runtime.connections.secrets import connection
+    from airflow_zernel.runtime.connections.targets import backend_for
 
     if arguments.local:
         return backend_for({**dict(arguments.option), "type": "local"})

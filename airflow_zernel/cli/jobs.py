@@ -110,7 +110,7 @@ async def _jobs_on(backend: Backend, deployment: str) -> list[Job] | None:
 
 def _backends(arguments: Namespace) -> tuple[list[Backend], bool]:
     from airflow_zernel.cli import dags
-    from airflow_zernel.runtime.targets import backend_for
+    from airflow_zernel.runtime.connections.targets import backend_for
 
     if target := _named_target(arguments):
         return [backend_for(target)], True

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow_zernel.core.causes import CAUSES
+from airflow_zernel.core.diagnosis.causes import CAUSES
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.record import Diagnosis, Durations, Phase, Record, Restart, Verdict
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import AsyncGenerator, Callable, Mapping
 from typing import Any, Protocol
 
-from airflow_zernel.core.bundle import Bundle
 from airflow_zernel.core.facts import Lines, Snapshot
 from airflow_zernel.core.record import Record
+from airflow_zernel.core.shipping.bundle import Bundle
 
 Say = Callable[[str], None]
 

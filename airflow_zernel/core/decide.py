@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from airflow_zernel.core import accounts
-from airflow_zernel.core.causes import CAUSES
-from airflow_zernel.core.diagnosis import diagnose, is_troubled
+from airflow_zernel.core.diagnosis.causes import CAUSES
+from airflow_zernel.core.diagnosis.rules import diagnose, is_troubled
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.record import Diagnosis, Record, Restart, Stop
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 
-from airflow_zernel.core.archive import Storage
 from airflow_zernel.core.errors import Unreachable
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.monitor import Monitor, Observer
+from airflow_zernel.core.output.archive import Storage
 from airflow_zernel.core.record import Diagnosis
 
 

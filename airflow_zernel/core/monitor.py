@@ -7,14 +7,14 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 
-from airflow_zernel.core.archive import Archive, Storage
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.decide import Decision, decide
 from airflow_zernel.core.errors import Unreachable, ZernelError
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import Job
+from airflow_zernel.core.output.archive import Archive, Storage
+from airflow_zernel.core.output.relay import Relay
 from airflow_zernel.core.record import Diagnosis, Record
-from airflow_zernel.core.relay import Relay
 from airflow_zernel.core.tasks import cancel_all, see_through
 
 # A watcher that dies repeats what it logged since it last saved its cursor.

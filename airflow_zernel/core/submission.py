@@ -8,16 +8,16 @@ import time
 from collections.abc import Callable, Mapping
 
 from airflow_zernel.core import accounts
-from airflow_zernel.core.archive import Storage
 from airflow_zernel.core.backend import Backend, Say
-from airflow_zernel.core.bundle import Bundle
 from airflow_zernel.core.claim import claim
-from airflow_zernel.core.diagnosis import is_troubled
+from airflow_zernel.core.diagnosis.rules import is_troubled
 from airflow_zernel.core.errors import Conflict, Superseded
 from airflow_zernel.core.halting import halt
 from airflow_zernel.core.job import Job, patiently
 from airflow_zernel.core.monitor import glance
+from airflow_zernel.core.output.archive import Storage
 from airflow_zernel.core.record import Diagnosis, Record
+from airflow_zernel.core.shipping.bundle import Bundle
 
 # A target that has never answered may be a typing mistake, so it gets less time than one that holds a job.
 FIRST_CONTACT = 300.0

@@ -6,7 +6,7 @@ from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
 from airflow_zernel.core.errors import ZernelError
-from airflow_zernel.runtime.clusters import Cluster
+from airflow_zernel.runtime.connections.clusters import Cluster
 
 
 class ZernelKubernetesHook(KubernetesHook):

@@ -23,7 +23,7 @@ class ZernelSSHHook(BaseHook):
 
     def test_connection(self) -> tuple[bool, str]:
         """Log in to the connection's own host, and start the agent there."""
-        from airflow_zernel.runtime.pools import pool_backend
+        from airflow_zernel.runtime.connections.pools import pool_backend
 
         try:
             with ThreadPoolExecutor(1) as thread:  # the caller's thread may have a running event loop

@@ -35,7 +35,7 @@ class JobOperator(BaseOperator):
         raise NotImplementedError
 
     def _backend(self) -> Backend:
-        from airflow_zernel.runtime.targets import backend_for
+        from airflow_zernel.runtime.connections.targets import backend_for
 
         return backend_for(self.target, self._dag_folder)
 

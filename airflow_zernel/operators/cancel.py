@@ -33,7 +33,8 @@ class ZernelCancelOperator(BaseOperator):
 
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_zernel.core.errors import BadSpec
-        from airflow_zernel.runtime import cancelling, outcome, targets
+        from airflow_zernel.runtime import cancelling, outcome
+        from airflow_zernel.runtime.connections import targets
         from airflow_zernel.runtime.logs import say_to
         from airflow_zernel.runtime.questions import Question
 

@@ -86,8 +86,8 @@ class ZernelManifestOperator(JobOperator):
         return Spec.from_arguments({**given, "manifest": reading.manifest, "nodes": reading.pods}), {}
 
     def _backend(self) -> Backend:
-        from airflow_zernel.runtime.clusters import Cluster
-        from airflow_zernel.runtime.secrets import connection
+        from airflow_zernel.runtime.connections.clusters import Cluster
+        from airflow_zernel.runtime.connections.secrets import connection
 
         reading = self._read()
         connection("conn_id", self.conn_id)

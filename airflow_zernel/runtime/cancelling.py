@@ -9,7 +9,8 @@ from airflow_zernel.core.backend import Backend, Say
 from airflow_zernel.core.halting import halt
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.record import Diagnosis, Record
-from airflow_zernel.runtime import onlooker, targets
+from airflow_zernel.runtime import onlooker
+from airflow_zernel.runtime.connections import targets
 
 CONTACT_PATIENCE = 300.0
 LOOK_PATIENCE = 30.0

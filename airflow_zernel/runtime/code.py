@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 from typing import Any
 
-from airflow_zernel.core import git
 from airflow_zernel.core.backend import Say
-from airflow_zernel.core.bundle import shipped_files
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.model import Model, Name
+from airflow_zernel.core.shipping import git
+from airflow_zernel.core.shipping.bundle import shipped_files
 from airflow_zernel.core.spec import Spec
-from airflow_zernel.runtime.secrets import connection
+from airflow_zernel.runtime.connections.secrets import connection
 
 
 class GitSource(Model):

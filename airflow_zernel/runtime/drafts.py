@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.compat import conf
-from airflow_zernel.core import signatures
 from airflow_zernel.core.backend import Backend, Say
-from airflow_zernel.core.bundle import Bundle, pack
+from airflow_zernel.core.diagnosis import signatures
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.record import Record
+from airflow_zernel.core.shipping.bundle import Bundle, pack
 
 if TYPE_CHECKING:
     from airflow_zernel.operators.base import JobOperator

@@ -13,7 +13,7 @@ from airflow.sdk.execution_time.comms import GetTaskStates
 from airflow_zernel.compat import conf
 from airflow_zernel.core.errors import Refused
 from airflow_zernel.core.identity import Attempt, Task
-from airflow_zernel.runtime import lookups
+from airflow_zernel.runtime.connections import lookups
 
 DEPLOYMENT_VARIABLE = "zernel_deployment_id"
 SETTLING_SECONDS = 3.0

@@ -10,8 +10,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from airflow_zernel.backends.kubernetes import documents
+from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.backends.kubernetes.manifests.reading import Reading, objects_in, read, without_secrets
-from airflow_zernel.backends.kubernetes.resources import Object
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.spec import CustomKind
 

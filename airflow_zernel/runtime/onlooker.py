@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from airflow_zernel.core import accounts
 from airflow_zernel.core.backend import Backend, Say
 from airflow_zernel.core.decide import decide
-from airflow_zernel.core.diagnosis import diagnose, is_troubled
+from airflow_zernel.core.diagnosis.rules import diagnose, is_troubled
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import patiently

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_zernel import exceptions
 from airflow_zernel.compat import AirflowFailException
-from airflow_zernel.core.causes import CAUSES
+from airflow_zernel.core.diagnosis.causes import CAUSES
 from airflow_zernel.core.errors import BadSpec, Superseded, Unreachable
 from airflow_zernel.core.record import Diagnosis, Record
 

@@ -17,8 +17,8 @@ from airflow_zernel.core.backend import Say
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.links import DASHBOARD, is_web_address
 from airflow_zernel.runtime import identity, outcome
-from airflow_zernel.runtime.board import Board, ask_from_worker
-from airflow_zernel.runtime.view import View
+from airflow_zernel.runtime.tab.board import Board, ask_from_worker
+from airflow_zernel.runtime.tab.view import View
 
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator, Context

@@ -22,7 +22,8 @@ from airflow_zernel.core.identity import Task
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.record import Diagnosis, Record
-from airflow_zernel.runtime import drafts, identity, outcome, secrets, targets
+from airflow_zernel.runtime import drafts, identity, outcome
+from airflow_zernel.runtime.connections import secrets, targets
 from airflow_zernel.runtime.logs import say_to
 from airflow_zernel.runtime.loop import Interrupted, WorkerLoop
 from airflow_zernel.runtime.publicity import Publicity

@@ -75,8 +75,8 @@ class ZernelJobSensor(BaseSensorOperator):
             return self._conclude(asyncio.run(self._ask(*self._read_arguments())), context)
 
     def _read_arguments(self) -> tuple[Question, Backend]:
+        from airflow_zernel.runtime.connections.targets import backend_for
         from airflow_zernel.runtime.questions import Question
-        from airflow_zernel.runtime.targets import backend_for
 
         question = Question.from_arguments({"job": self.job, "until": self.until, "after": self.after})
         return question, backend_for(self.target)

@@ -13,7 +13,7 @@ from airflow_zernel.compat import AirflowException, AirflowFailException, conf
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_zernel.backends.kubernetes.phases import Question
+    from airflow_zernel.backends.kubernetes.watching.phases import Question
 
 
 class ZernelPodPhaseSensor(BaseSensorOperator):
@@ -62,9 +62,9 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
         return self._conclude(**event).xcom_value
 
     def poke(self, context: Context) -> PokeReturnValue:
-        from airflow_zernel.backends.kubernetes.phases import look
+        from airflow_zernel.backends.kubernetes.watching.phases import look
         from airflow_zernel.core.errors import BadSpec
-        from airflow_zernel.runtime.clusters import Cluster
+        from airflow_zernel.runtime.connections.clusters import Cluster
 
         question = self._question()
         try:
@@ -74,7 +74,7 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
         return self._conclude(*answer)
 
     def _question(self) -> Question:
-        from airflow_zernel.backends.kubernetes.phases import Question
+        from airflow_zernel.backends.kubernetes.watching.phases import Question
         from airflow_zernel.core.errors import BadSpec
 
         try:

@@ -19,9 +19,10 @@ from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.pace import Gate, rest_after
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.tasks import see_through
-from airflow_zernel.runtime import identity, targets
-from airflow_zernel.runtime.board import Board
+from airflow_zernel.runtime import identity
+from airflow_zernel.runtime.connections import targets
 from airflow_zernel.runtime.logs import say_to
+from airflow_zernel.runtime.tab.board import Board
 from airflow_zernel.triggers.logfile import LogFile
 
 STATE_PATIENCE = 60.0

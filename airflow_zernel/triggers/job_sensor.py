@@ -11,7 +11,8 @@ from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec, Refused
-from airflow_zernel.runtime import outcome, targets
+from airflow_zernel.runtime import outcome
+from airflow_zernel.runtime.connections import targets
 from airflow_zernel.runtime.logs import say_to
 from airflow_zernel.runtime.questions import Answer, Question, answers
 

@@ -36,7 +36,7 @@ class ZernelPodPhaseTrigger(BaseTrigger):
     async def _wait(self) -> dict[str, Any]:
         # The client library takes seconds to import, and a connection can be fetched only from asgiref's threads.
         backend = await sync_to_async(self._backend, thread_sensitive=False)()
-        from airflow_zernel.backends.kubernetes import phases
+        from airflow_zernel.backends.kubernetes.watching import phases
 
         try:
             answer = await phases.wait(
@@ -47,6 +47,6 @@ class ZernelPodPhaseTrigger(BaseTrigger):
         return answer._asdict()
 
     def _backend(self) -> KubernetesBackend:
-        from airflow_zernel.runtime.clusters import Cluster
+        from airflow_zernel.runtime.connections.clusters import Cluster
 
         return Cluster(self.conn_id).place(self.namespace)

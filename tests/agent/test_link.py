@@ -6,7 +6,7 @@ import pytest
 
 from airflow_zernel.agent.channel import Channel
 from airflow_zernel.agent.ending import Alarm
-from airflow_zernel.agent.link import Link
+from airflow_zernel.agent.peers.link import Link
 from airflow_zernel.agent.plan import Plan
 from tests.support.waiting import wait_until
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_zernel.agent.journal import VERDICT_BYTES, shorten
-from airflow_zernel.agent.output import LONGEST_LINE, LineSplitter
-from airflow_zernel.agent.redaction import Redactor
+from airflow_zernel.agent.reporting.journal import VERDICT_BYTES, shorten
+from airflow_zernel.agent.reporting.output import LONGEST_LINE, LineSplitter
+from airflow_zernel.agent.reporting.redaction import Redactor
 
 
 def split(*reads, secrets=(), seconds_apart=0):

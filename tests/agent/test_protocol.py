@@ -10,11 +10,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from airflow_zernel.agent import protocol
-from airflow_zernel.agent.journal import VERDICT_BYTES, Journal, shorten
 from airflow_zernel.agent.plan import Plan
-from airflow_zernel.agent.redaction import Redactor
+from airflow_zernel.agent.reporting.journal import VERDICT_BYTES, Journal, shorten
+from airflow_zernel.agent.reporting.redaction import Redactor
 from airflow_zernel.core.facts import parse_event
-from airflow_zernel.core.relay import Relay
+from airflow_zernel.core.output.relay import Relay
 from tests.recovery.facts import ending, exit_, record
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)

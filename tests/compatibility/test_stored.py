@@ -9,13 +9,14 @@ from pathlib import Path
 import pytest
 
 from airflow_zernel import ZernelTrainOperator, targets
-from airflow_zernel.agent.shelf import Shelf
-from airflow_zernel.backends.kubernetes import names, phases
+from airflow_zernel.agent.checkpoints.shelf import Shelf
+from airflow_zernel.backends.kubernetes import names
+from airflow_zernel.backends.kubernetes.watching import phases
 from airflow_zernel.core.record import Record
 from airflow_zernel.runtime import questions
-from airflow_zernel.runtime.clusters import Cluster
-from airflow_zernel.runtime.targets import backend_for
-from airflow_zernel.runtime.view import View
+from airflow_zernel.runtime.connections.clusters import Cluster
+from airflow_zernel.runtime.connections.targets import backend_for
+from airflow_zernel.runtime.tab.view import View
 from tests.support.inprocess import Try
 
 V1 = Path(__file__).with_name("v1")

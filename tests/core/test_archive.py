@@ -3,8 +3,8 @@ import asyncio
 import pytest
 from upath import UPath
 
-from airflow_zernel.core import archive as archive_module
-from airflow_zernel.core.archive import Archive
+from airflow_zernel.core.output import archive as archive_module
+from airflow_zernel.core.output.archive import Archive
 from airflow_zernel.core.record import Mark
 from tests.core.records import TASK, draft
 from tests.core.test_relay import batch

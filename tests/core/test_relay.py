@@ -3,10 +3,10 @@ import re
 
 import pytest
 
-from airflow_zernel.core import relay as relay_module
 from airflow_zernel.core.facts import Lines, parse_event
+from airflow_zernel.core.output import relay as relay_module
+from airflow_zernel.core.output.relay import Relay
 from airflow_zernel.core.record import Mark
-from airflow_zernel.core.relay import Relay
 from tests.core.records import draft
 
 

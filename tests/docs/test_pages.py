@@ -4,10 +4,16 @@ import re
 
 import pytest
 
-from airflow_zernel.agent import layouts, output, progress, workspace
+from airflow_zernel.agent import workspace
+from airflow_zernel.agent.checkpoints import layouts
+from airflow_zernel.agent.reporting import output, progress
 from airflow_zernel.backends.hosts import hostfile
-from airflow_zernel.backends.kubernetes import documents, shipping, template
-from airflow_zernel.core import archive, diagnosis, relay, signatures, spec
+from airflow_zernel.backends.kubernetes import documents, shipping
+from airflow_zernel.backends.kubernetes.building import template
+from airflow_zernel.core import spec
+from airflow_zernel.core.diagnosis import rules as diagnosis
+from airflow_zernel.core.diagnosis import signatures
+from airflow_zernel.core.output import archive, relay
 from tests.docs.pages import PAGES, ROOT, prose, sections
 from tests.support import public
 

@@ -11,7 +11,7 @@ from airflow.sdk import DAG
 
 from airflow_zernel import ZernelTrainOperator, targets
 from airflow_zernel.backends.hosts.target import LocalTarget, SSHTarget
-from airflow_zernel.backends.kubernetes.options import resolve
+from airflow_zernel.backends.kubernetes.building.options import resolve
 from airflow_zernel.cli import make_parser
 from airflow_zernel.core.spec import Spec
 from airflow_zernel.operators.train import SPEC_FIELDS

@@ -9,7 +9,7 @@ import pytest
 from airflow_zernel import targets
 from airflow_zernel.backends.hosts import local_backend
 from airflow_zernel.core.errors import ZernelError
-from airflow_zernel.runtime.pools import pool_backend
+from airflow_zernel.runtime.connections.pools import pool_backend
 from tests.hosts.accounts import Account, Sshd
 from tests.hosts.driving import Driver
 

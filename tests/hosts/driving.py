@@ -9,10 +9,10 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from airflow_zernel.core.bundle import pack
 from airflow_zernel.core.facts import Lines, Snapshot
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.record import Record
+from airflow_zernel.core.shipping.bundle import pack
 from airflow_zernel.core.spec import Spec
 
 PATIENCE = 120

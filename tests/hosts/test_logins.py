@@ -14,7 +14,7 @@ from packaging.version import Version
 from airflow_zernel import targets
 from airflow_zernel.core.errors import BadSpec, Refused, Unreachable
 from airflow_zernel.hooks.ssh import ZernelSSHHook
-from airflow_zernel.runtime.pools import pool_backend
+from airflow_zernel.runtime.connections.pools import pool_backend
 from tests.hosts.accounts import add_program
 from tests.hosts.driving import HOLD, new_record
 from tests.support.commands import run_command
@@ -271,7 +271,7 @@ def test_the_hook_needs_neither_the_ssh_provider_nor_paramiko_and_masks_its_secr
     script = f"""if True:
         import sys
         from airflow.sdk._shared.secrets_masker import redact
-        from airflow_zernel.runtime.pools import pool_backend
+        from airflow_zernel.runtime.connections.pools import pool_backend
         pool_backend({conn_id!r}, {{}})
         print(redact("it is open-sesame"), sys.modules.keys() & {{"paramiko", "airflow.providers.ssh.hooks.ssh"}})
     """

@@ -5,9 +5,9 @@ from pathlib import Path
 import yaml
 
 from airflow_zernel import targets
+from airflow_zernel.backends.kubernetes.api.credentials import Credentials
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
-from airflow_zernel.backends.kubernetes.credentials import Credentials
-from airflow_zernel.backends.kubernetes.options import resolve
+from airflow_zernel.backends.kubernetes.building.options import resolve
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.spec import Spec

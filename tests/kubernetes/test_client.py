@@ -9,12 +9,12 @@ import pytest
 from aiohttp import web
 from kubernetes.client import Configuration
 
-from airflow_zernel.backends.kubernetes import informer, logs
-from airflow_zernel.backends.kubernetes.client import Client, split_lines
-from airflow_zernel.backends.kubernetes.credentials import Credentials
-from airflow_zernel.backends.kubernetes.informer import Label, Query, observe
-from airflow_zernel.backends.kubernetes.logs import LogFollower
-from airflow_zernel.backends.kubernetes.resources import PODS, PYTORCH_JOBS
+from airflow_zernel.backends.kubernetes.api import informer, logs
+from airflow_zernel.backends.kubernetes.api.client import Client, split_lines
+from airflow_zernel.backends.kubernetes.api.credentials import Credentials
+from airflow_zernel.backends.kubernetes.api.informer import Label, Query, observe
+from airflow_zernel.backends.kubernetes.api.logs import LogFollower
+from airflow_zernel.backends.kubernetes.api.resources import PODS, PYTORCH_JOBS
 from airflow_zernel.core.errors import Conflict, Refused, Unreachable
 from tests.support.commands import run_command
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from airflow_zernel.backends.kubernetes.kinds import PyTorchJob
+from airflow_zernel.backends.kubernetes.building.kinds import PyTorchJob
 from tests.kubernetes.crds import install_copy
 from tests.kubernetes.namespaces import kinds
 from tests.support.waiting import wait_until

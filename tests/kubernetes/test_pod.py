@@ -8,9 +8,9 @@ import yaml
 from kubernetes import client
 
 from airflow_zernel.backends.kubernetes.backend import kind_of
-from airflow_zernel.backends.kubernetes.options import resolve
-from airflow_zernel.backends.kubernetes.pod import node_plan
-from airflow_zernel.backends.kubernetes.presets import PRESETS
+from airflow_zernel.backends.kubernetes.building.options import resolve
+from airflow_zernel.backends.kubernetes.building.pod import node_plan
+from airflow_zernel.backends.kubernetes.building.presets import PRESETS
 from airflow_zernel.core.errors import BadSpec
 from tests.kubernetes.offline import draft, env, main, manifests, mounted, pod, required_keys, requiring
 

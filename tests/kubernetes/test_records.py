@@ -7,7 +7,7 @@ import pytest
 from airflow_zernel.core.errors import BadSpec, Conflict, Refused
 from airflow_zernel.core.record import RETENTION, Verdict
 from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
-from airflow_zernel.runtime.clusters import Cluster
+from airflow_zernel.runtime.connections.clusters import Cluster
 from tests.kubernetes.offline import draft
 
 

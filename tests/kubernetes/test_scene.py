@@ -5,8 +5,8 @@ import json
 import pytest
 
 from airflow_zernel.backends.kubernetes.backend import kind_of
-from airflow_zernel.backends.kubernetes.runs import Run
-from airflow_zernel.backends.kubernetes.scene import Scene
+from airflow_zernel.backends.kubernetes.watching.runs import Run
+from airflow_zernel.backends.kubernetes.watching.scene import Scene
 from airflow_zernel.core.record import Diagnosis, Mark, Stop
 from tests.kubernetes.offline import draft
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from airflow_zernel import ZernelPodPhaseSensor
-from airflow_zernel.backends.kubernetes.phases import Question, judge
+from airflow_zernel.backends.kubernetes.watching.phases import Question, judge
 from airflow_zernel.compat import AirflowFailException
 from tests.support.waiting import wait_until
 

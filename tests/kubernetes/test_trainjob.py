@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from airflow_zernel.backends.kubernetes.trainjob import TrainJob
+from airflow_zernel.backends.kubernetes.building.trainjob import TrainJob
 from airflow_zernel.core.errors import BadSpec, Unreachable
-from airflow_zernel.runtime.clusters import Cluster
+from airflow_zernel.runtime.connections.clusters import Cluster
 from tests.kubernetes.crds import install_copy
 from tests.kubernetes.namespaces import kinds, node_pod
 from tests.kubernetes.offline import draft, manifests, required_keys, requiring

@@ -7,7 +7,7 @@ from tests.support.waiting import holds_for, wait_until
 
 # The first try's worker gets SIGKILL at its nth call of a backend's method.
 KILL = """
-    from airflow_zernel.runtime import targets
+    from airflow_zernel.runtime.connections import targets
 
     def die_there(context, backend_for=targets.backend_for):
         def with_a_trap(*arguments):

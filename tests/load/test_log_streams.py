@@ -3,8 +3,8 @@
 import asyncio
 from contextlib import aclosing
 
-from airflow_zernel.backends.kubernetes import logs
-from airflow_zernel.backends.kubernetes.logs import LogFollower
+from airflow_zernel.backends.kubernetes.api import logs
+from airflow_zernel.backends.kubernetes.api.logs import LogFollower
 from tests.kubernetes.test_client import HANG, serve, stamped
 
 SHORTEST_IDLE = 0.1

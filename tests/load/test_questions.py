@@ -3,7 +3,8 @@
 import asyncio
 from types import SimpleNamespace
 
-from airflow_zernel.runtime import identity, targets
+from airflow_zernel.runtime import identity
+from airflow_zernel.runtime.connections import targets
 from airflow_zernel.triggers import job
 from airflow_zernel.triggers.job import ZernelJobTrigger
 

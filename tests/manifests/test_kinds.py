@@ -13,7 +13,7 @@ from airflow_zernel import ZernelManifestOperator
 from airflow_zernel.backends.kubernetes.manifests.foreign import watch_object
 from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, find
 from airflow_zernel.core.errors import BadSpec
-from airflow_zernel.runtime.clusters import Cluster
+from airflow_zernel.runtime.connections.clusters import Cluster
 from tests.kubernetes.crds import install_copy
 from tests.kubernetes.namespaces import Namespace
 from tests.manifests.place import FOREVER, GATED, document

@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 from airflow_zernel import ZernelKubernetesHook
-from airflow_zernel.backends.kubernetes.resources import condition
+from airflow_zernel.backends.kubernetes.api.resources import condition
 from airflow_zernel.core.errors import Refused
 from airflow_zernel.exceptions import ScriptFailed
 from airflow_zernel.triggers.job import ZernelJobTrigger

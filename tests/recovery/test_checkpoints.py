@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
-from airflow_zernel.agent.declarations import declare
-from airflow_zernel.agent.shelf import Shelf
+from airflow_zernel.agent.checkpoints.declarations import declare
+from airflow_zernel.agent.checkpoints.shelf import Shelf
 from tests.support import workspace
 from tests.support.commands import run_command
 

@@ -3,9 +3,9 @@
 import pytest
 
 from airflow_zernel import exceptions
-from airflow_zernel.core import signatures
-from airflow_zernel.core.causes import CAUSES
-from airflow_zernel.core.diagnosis import diagnose
+from airflow_zernel.core.diagnosis import signatures
+from airflow_zernel.core.diagnosis.causes import CAUSES
+from airflow_zernel.core.diagnosis.rules import diagnose
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.facts import Fault
 from airflow_zernel.core.record import Diagnosis, Restart, Stop

@@ -7,7 +7,7 @@ import pytest
 
 from airflow_zernel.agent.ending import Alarm
 from airflow_zernel.agent.plan import Plan
-from airflow_zernel.agent.progress import Progress
+from airflow_zernel.agent.reporting.progress import Progress
 from tests.support.waiting import holds_for, wait_until
 
 TWO = {"nodes": 2, "launcher": "direct"}

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from airflow_zernel.runtime import targets
+from airflow_zernel.runtime.connections import targets
 from tests.support.commands import run_command
 from tests.support.sites import SSH, on
 

@@ -9,8 +9,8 @@ import threading
 
 import pytest
 
-from airflow_zernel.core.bundle import pack, shipped_files
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.shipping.bundle import pack, shipped_files
 from tests.support.commands import run_command
 from tests.support.sites import JOB, SSH, on
 

@@ -31,7 +31,7 @@ def snapshot(ran, nodes=1, **status):
 
 @pytest.fixture
 def view():
-    from airflow_zernel.runtime.view import View
+    from airflow_zernel.runtime.tab.view import View
 
     return View()
 
@@ -40,7 +40,7 @@ class Database:
     """A stand-in for the XCom table, with a clock that the test moves."""
 
     def __init__(self, monkeypatch):
-        from airflow_zernel.runtime import board
+        from airflow_zernel.runtime.tab import board
 
         self.values, self.writes, self.said, self.now, self.is_down = {}, 0, [], 1000.0, False
         monkeypatch.setattr(board, "time", SimpleNamespace(time=lambda: self.now))

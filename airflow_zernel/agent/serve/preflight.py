@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_zernel.agent import network
+from airflow_zernel.agent.peers import network
 from airflow_zernel.agent.serve import software
 from airflow_zernel.agent.serve.commands import ask
 from airflow_zernel.agent.serve.containers import Container

@@ -11,7 +11,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from airflow_zernel.agent import network
+from airflow_zernel.agent.peers import network
 from airflow_zernel.agent.serve import processes
 from airflow_zernel.agent.serve.disk import write_json
 from airflow_zernel.agent.serve.node import Link, Start

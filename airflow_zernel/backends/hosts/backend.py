@@ -17,10 +17,10 @@ from airflow_zernel.backends.hosts.placing import Placer
 from airflow_zernel.backends.hosts.pool import Pool, at_once
 from airflow_zernel.backends.hosts.target import LocalTarget, Options, SSHTarget
 from airflow_zernel.core.backend import Say
-from airflow_zernel.core.bundle import Bundle
 from airflow_zernel.core.errors import BadSpec, Unreachable
 from airflow_zernel.core.facts import Lines, Node, Snapshot
 from airflow_zernel.core.record import RETENTION, Record
+from airflow_zernel.core.shipping.bundle import Bundle
 
 QUEUE_POLL_SECONDS = 2
 

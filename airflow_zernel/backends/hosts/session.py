@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from airflow_zernel.agent.serve.wire import MARKER, Reply, encode
 from airflow_zernel.core.errors import Refused, Unreachable
-from airflow_zernel.core.zipapp import agent_zipapp
+from airflow_zernel.core.shipping.zipapp import agent_zipapp
 
 REQUEST_SECONDS = 120
 CLOSED = "the connection closed"

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
 from airflow_zernel.core.backend import Say
-from airflow_zernel.core.bundle import Bundle
 from airflow_zernel.core.errors import Refused
+from airflow_zernel.core.shipping.bundle import Bundle
 
 CHUNK = 2**20
 # Up to this size, code goes to every spare at once. Larger code goes to one, and to others when they are used.

@@ -11,15 +11,11 @@ from typing import Any
 
 import yaml
 
-from airflow_zernel.backends.kubernetes import names, pod, preflight, queues, shipping
-from airflow_zernel.backends.kubernetes.client import Client
-from airflow_zernel.backends.kubernetes.credentials import Credentials
-from airflow_zernel.backends.kubernetes.informer import connect, disconnect
-from airflow_zernel.backends.kubernetes.kinds import IndexedJob, Kind, PyTorchJob
-from airflow_zernel.backends.kubernetes.merge import merge
-from airflow_zernel.backends.kubernetes.options import Options
-from airflow_zernel.backends.kubernetes.profile import read_profile
-from airflow_zernel.backends.kubernetes.resources import (
+from airflow_zernel.backends.kubernetes import names, preflight, queues, shipping
+from airflow_zernel.backends.kubernetes.api.client import Client
+from airflow_zernel.backends.kubernetes.api.credentials import Credentials
+from airflow_zernel.backends.kubernetes.api.informer import connect, disconnect
+from airflow_zernel.backends.kubernetes.api.resources import (
     CONFIG_MAPS,
     POD_GROUPS,
     SECRETS,
@@ -27,14 +23,19 @@ from airflow_zernel.backends.kubernetes.resources import (
     Object,
     reference,
 )
+from airflow_zernel.backends.kubernetes.building import pod
+from airflow_zernel.backends.kubernetes.building.kinds import IndexedJob, Kind, PyTorchJob
+from airflow_zernel.backends.kubernetes.building.merge import merge
+from airflow_zernel.backends.kubernetes.building.options import Options
+from airflow_zernel.backends.kubernetes.building.profile import read_profile
+from airflow_zernel.backends.kubernetes.building.trainjob import TrainJob
 from airflow_zernel.backends.kubernetes.store import Store
-from airflow_zernel.backends.kubernetes.trainjob import TrainJob
-from airflow_zernel.backends.kubernetes.watch import Watch
+from airflow_zernel.backends.kubernetes.watching.watch import Watch
 from airflow_zernel.core.backend import Say
-from airflow_zernel.core.bundle import Bundle
 from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.core.facts import Lines, Snapshot
 from airflow_zernel.core.record import Record
+from airflow_zernel.core.shipping.bundle import Bundle
 
 KINDS: dict[str, type[Kind]] = {"Job": IndexedJob, "PyTorchJob": PyTorchJob, "TrainJob": TrainJob}
 # A part of a plan that is longer than this is shown as "the same again" when it repeats, as Master's and Workers' do.

@@ -15,7 +15,7 @@ from yaml._yaml import CParser
 from yaml.composer import Composer
 from yaml.resolver import BaseResolver
 
-from airflow_zernel.backends.kubernetes.resources import Object
+from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.core.errors import BadSpec
 
 # The first is also about the most that a cluster stores as one object. Both count aliases as what they stand for.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 
-from airflow_zernel.backends.kubernetes.resources import Object, dig
+from airflow_zernel.backends.kubernetes.api.resources import Object, dig
 from airflow_zernel.core.record import Record
 
 PREFIX = "airflow-zernel/"

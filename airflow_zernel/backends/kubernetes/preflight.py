@@ -7,9 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from airflow_zernel.backends.kubernetes import queues
-from airflow_zernel.backends.kubernetes.client import Client, Forbidden, NotFound, Rejected
-from airflow_zernel.backends.kubernetes.kinds import Kind
-from airflow_zernel.backends.kubernetes.resources import (
+from airflow_zernel.backends.kubernetes.api.client import Client, Forbidden, NotFound, Rejected
+from airflow_zernel.backends.kubernetes.api.resources import (
     ACCESS_REVIEWS,
     CONFIG_MAPS,
     JOBS,
@@ -21,6 +20,7 @@ from airflow_zernel.backends.kubernetes.resources import (
     Object,
     Resource,
 )
+from airflow_zernel.backends.kubernetes.building.kinds import Kind
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec, Conflict, Refused
 

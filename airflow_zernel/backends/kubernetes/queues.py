@@ -8,9 +8,8 @@ from decimal import Decimal
 
 from kubernetes.utils.quantity import parse_quantity
 
-from airflow_zernel.backends.kubernetes.client import Client, Forbidden, NotFound
-from airflow_zernel.backends.kubernetes.options import Options
-from airflow_zernel.backends.kubernetes.resources import (
+from airflow_zernel.backends.kubernetes.api.client import Client, Forbidden, NotFound
+from airflow_zernel.backends.kubernetes.api.resources import (
     POD_GROUPS,
     PRIORITY_CLASSES,
     PYTORCH_JOBS,
@@ -19,6 +18,7 @@ from airflow_zernel.backends.kubernetes.resources import (
     condition,
     dig,
 )
+from airflow_zernel.backends.kubernetes.building.options import Options
 from airflow_zernel.core.errors import BadSpec, Refused
 
 KUEUE = "kueue.x-k8s.io"

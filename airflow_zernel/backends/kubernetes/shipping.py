@@ -10,12 +10,12 @@ from collections.abc import Mapping, Sequence
 
 from airflow_zernel.agent.plan import Plan
 from airflow_zernel.backends.kubernetes import names
-from airflow_zernel.backends.kubernetes.client import Client
-from airflow_zernel.backends.kubernetes.resources import CONFIG_MAPS, SECRETS, Object
-from airflow_zernel.core.bundle import Bundle
+from airflow_zernel.backends.kubernetes.api.client import Client
+from airflow_zernel.backends.kubernetes.api.resources import CONFIG_MAPS, SECRETS, Object
 from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.core.record import Record
-from airflow_zernel.core.zipapp import agent_zipapp
+from airflow_zernel.core.shipping.bundle import Bundle
+from airflow_zernel.core.shipping.zipapp import agent_zipapp
 
 CODE_LIMIT = 20 * 2**20
 CHUNK = 1_000_000  # A ConfigMap holds 1 MiB.

@@ -9,8 +9,8 @@ from contextlib import suppress
 from pydantic import ValidationError
 
 from airflow_zernel.backends.kubernetes import names
-from airflow_zernel.backends.kubernetes.client import Client, NotFound
-from airflow_zernel.backends.kubernetes.resources import CONFIG_MAPS, Object, dig, reference
+from airflow_zernel.backends.kubernetes.api.client import Client, NotFound
+from airflow_zernel.backends.kubernetes.api.resources import CONFIG_MAPS, Object, dig, reference
 from airflow_zernel.core.errors import Conflict, Refused
 from airflow_zernel.core.record import RETENTION, Record
 

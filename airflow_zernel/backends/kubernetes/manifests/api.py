@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from airflow_zernel.backends.kubernetes.client import Client, Forbidden, NotFound, Rejected
+from airflow_zernel.backends.kubernetes.api.client import Client, Forbidden, NotFound, Rejected
+from airflow_zernel.backends.kubernetes.api.resources import Object, Resource
 from airflow_zernel.backends.kubernetes.manifests.members import seconds
-from airflow_zernel.backends.kubernetes.resources import Object, Resource
 from airflow_zernel.core.errors import BadSpec, Refused, Unreachable
 
 

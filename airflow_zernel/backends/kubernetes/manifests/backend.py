@@ -7,18 +7,18 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from airflow_zernel.backends.kubernetes import documents
+from airflow_zernel.backends.kubernetes.api.client import Rejected
+from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
-from airflow_zernel.backends.kubernetes.client import Rejected
 from airflow_zernel.backends.kubernetes.manifests.companions import Companions
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
 from airflow_zernel.backends.kubernetes.manifests.submitted import Submitted
 from airflow_zernel.backends.kubernetes.manifests.watch import Watch
-from airflow_zernel.backends.kubernetes.resources import Object
 from airflow_zernel.core.backend import Say
-from airflow_zernel.core.bundle import Bundle
 from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.core.facts import Lines, Snapshot
 from airflow_zernel.core.record import Record
+from airflow_zernel.core.shipping.bundle import Bundle
 
 
 class ManifestBackend(KubernetesBackend):

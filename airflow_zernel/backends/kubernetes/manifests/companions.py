@@ -14,10 +14,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from airflow_zernel.backends.kubernetes import names, preflight
-from airflow_zernel.backends.kubernetes.client import Client, NotFound
+from airflow_zernel.backends.kubernetes.api.client import Client, NotFound
+from airflow_zernel.backends.kubernetes.api.resources import CONFIG_MAPS, Object, Resource, dig
 from airflow_zernel.backends.kubernetes.manifests import api
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
-from airflow_zernel.backends.kubernetes.resources import CONFIG_MAPS, Object, Resource, dig
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import Conflict, Refused
 from airflow_zernel.core.spec import Companion

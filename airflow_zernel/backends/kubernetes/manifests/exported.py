@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from airflow_zernel.backends.kubernetes import names
+from airflow_zernel.backends.kubernetes.api.resources import Object, dig
 from airflow_zernel.backends.kubernetes.manifests.kinds import JOB, find, kind_of
-from airflow_zernel.backends.kubernetes.resources import Object, dig
 
 SERVER_FIELDS = (
     *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),

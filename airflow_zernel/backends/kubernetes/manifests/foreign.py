@@ -6,12 +6,12 @@ import asyncio
 from collections.abc import AsyncGenerator
 from typing import Literal
 
+from airflow_zernel.backends.kubernetes.api.client import Client
+from airflow_zernel.backends.kubernetes.api.informer import Query, observe
+from airflow_zernel.backends.kubernetes.api.resources import Object, Resource, condition, dig
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
-from airflow_zernel.backends.kubernetes.client import Client
-from airflow_zernel.backends.kubernetes.informer import Query, observe
 from airflow_zernel.backends.kubernetes.manifests.api import discover
 from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, Kind, is_suspended
-from airflow_zernel.backends.kubernetes.resources import Object, Resource, condition, dig
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.job import patiently
 

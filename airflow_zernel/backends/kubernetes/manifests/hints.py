@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
 
-from airflow_zernel.backends.kubernetes import names, queues, trouble
-from airflow_zernel.backends.kubernetes.client import Client
-from airflow_zernel.backends.kubernetes.credentials import Credentials
-from airflow_zernel.backends.kubernetes.informer import Label, Query, View, observe
+from airflow_zernel.backends.kubernetes import names, queues
+from airflow_zernel.backends.kubernetes.api.client import Client
+from airflow_zernel.backends.kubernetes.api.credentials import Credentials
+from airflow_zernel.backends.kubernetes.api.informer import Label, Query, View, observe
+from airflow_zernel.backends.kubernetes.api.resources import EVENTS, POD_GROUPS, Object, dig
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
 from airflow_zernel.backends.kubernetes.preflight import is_served
-from airflow_zernel.backends.kubernetes.resources import EVENTS, POD_GROUPS, Object, dig
+from airflow_zernel.backends.kubernetes.watching import trouble
 from airflow_zernel.core.errors import ZernelError
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from airflow_zernel.backends.kubernetes import names
+from airflow_zernel.backends.kubernetes.api.resources import Object, dig
 from airflow_zernel.backends.kubernetes.manifests.kinds import Kind, find, kind_of
-from airflow_zernel.backends.kubernetes.resources import Object, dig
 from airflow_zernel.core.errors import Refused
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.spec import Manifest

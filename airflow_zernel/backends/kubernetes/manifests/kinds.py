@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from airflow_zernel.backends.kubernetes.resources import Object, condition, dig
+from airflow_zernel.backends.kubernetes.api.resources import Object, condition, dig
 from airflow_zernel.core.spec import CustomKind
 
 # Where one of these stands beside a pod's template, or above it, it says how many such pods there are.

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from airflow_zernel.backends.kubernetes import trouble
-from airflow_zernel.backends.kubernetes.resources import Object, condition, dig
+from airflow_zernel.backends.kubernetes.api.resources import Object, condition, dig
+from airflow_zernel.backends.kubernetes.watching import trouble
 from airflow_zernel.core.facts import Fault, Presence
 
 SIGNALLED = (137, 143)

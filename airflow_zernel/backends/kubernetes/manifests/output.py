@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
-from airflow_zernel.agent.output import LONGEST_LINE, TAIL_WIDTH
-from airflow_zernel.backends.kubernetes.client import Client
-from airflow_zernel.backends.kubernetes.logs import LogFollower, LogLine
-from airflow_zernel.backends.kubernetes.resources import PODS, Object, dig
+from airflow_zernel.agent.reporting.output import LONGEST_LINE, TAIL_WIDTH
+from airflow_zernel.backends.kubernetes.api.client import Client
+from airflow_zernel.backends.kubernetes.api.logs import LogFollower, LogLine
+from airflow_zernel.backends.kubernetes.api.resources import PODS, Object, dig
 from airflow_zernel.core.errors import ZernelError
 from airflow_zernel.core.facts import Lines
 from airflow_zernel.core.record import Mark

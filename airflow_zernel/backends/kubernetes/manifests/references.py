@@ -10,8 +10,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from airflow_zernel.backends.kubernetes.api.resources import Object, dig
 from airflow_zernel.backends.kubernetes.manifests.kinds import JOB, Kind
-from airflow_zernel.backends.kubernetes.resources import Object, dig
 
 NAME_LABELS = (
     "job-name",

@@ -11,11 +11,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from airflow_zernel.agent.protocol import State, Status
-from airflow_zernel.backends.kubernetes import queues, trouble
+from airflow_zernel.backends.kubernetes import queues
+from airflow_zernel.backends.kubernetes.api.resources import Object, dig
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
 from airflow_zernel.backends.kubernetes.manifests.kinds import POD, Outcome, is_suspended
 from airflow_zernel.backends.kubernetes.manifests.members import Member, seconds
-from airflow_zernel.backends.kubernetes.resources import Object, dig
+from airflow_zernel.backends.kubernetes.watching import trouble
 from airflow_zernel.core.facts import Fault, Node, Snapshot
 
 # Trouble that came this long before the last failure is taken to be trouble that the controller got over.

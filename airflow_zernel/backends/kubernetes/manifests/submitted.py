@@ -6,11 +6,11 @@ import time
 from contextlib import suppress
 
 from airflow_zernel.backends.kubernetes import preflight, queues
-from airflow_zernel.backends.kubernetes.client import Client, Forbidden, Rejected
+from airflow_zernel.backends.kubernetes.api.client import Client, Forbidden, Rejected
+from airflow_zernel.backends.kubernetes.api.resources import CONFIG_MAPS, PODS, Object, Resource, dig
 from airflow_zernel.backends.kubernetes.manifests import api
 from airflow_zernel.backends.kubernetes.manifests.job import DEADLINE, ManifestJob
 from airflow_zernel.backends.kubernetes.manifests.kinds import POD, is_suspended
-from airflow_zernel.backends.kubernetes.resources import CONFIG_MAPS, PODS, Object, Resource, dig
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import Conflict, Refused, Unreachable
 

@@ -8,10 +8,11 @@ from collections.abc import AsyncGenerator, Iterator
 from contextlib import AsyncExitStack
 from dataclasses import replace
 
-from airflow_zernel.backends.kubernetes import names, trouble
-from airflow_zernel.backends.kubernetes.client import Client
-from airflow_zernel.backends.kubernetes.credentials import Credentials
-from airflow_zernel.backends.kubernetes.informer import Label, Query, View, observe
+from airflow_zernel.backends.kubernetes import names
+from airflow_zernel.backends.kubernetes.api.client import Client
+from airflow_zernel.backends.kubernetes.api.credentials import Credentials
+from airflow_zernel.backends.kubernetes.api.informer import Label, Query, View, observe
+from airflow_zernel.backends.kubernetes.api.resources import PODS, Object, Resource, dig
 from airflow_zernel.backends.kubernetes.manifests.api import discover
 from airflow_zernel.backends.kubernetes.manifests.hints import Hints
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
@@ -19,8 +20,8 @@ from airflow_zernel.backends.kubernetes.manifests.kinds import Outcome
 from airflow_zernel.backends.kubernetes.manifests.members import Member, last_end
 from airflow_zernel.backends.kubernetes.manifests.output import Output
 from airflow_zernel.backends.kubernetes.manifests.scene import Scene
-from airflow_zernel.backends.kubernetes.resources import PODS, Object, Resource, dig
-from airflow_zernel.backends.kubernetes.watch import RECHECK, SETTLING, UNFOLLOWED
+from airflow_zernel.backends.kubernetes.watching import trouble
+from airflow_zernel.backends.kubernetes.watching.watch import RECHECK, SETTLING, UNFOLLOWED
 from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.facts import Fault, Lines, Node, Snapshot
 from airflow_zernel.core.record import Mark

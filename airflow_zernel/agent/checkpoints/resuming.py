@@ -1,0 +1,147 @@
+"""Choose the one checkpoint from which every rank of every node continues, or say why there is none."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from airflow_zernel.agent.checkpoints.declarations import is_url
+from airflow_zernel.agent.checkpoints.shelf import fingerprint
+from airflow_zernel.agent.ending import CannotStart
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from airflow_zernel.agent.checkpoints.shelf import Shelf
+    from airflow_zernel.agent.plan import Plan
+
+T = TypeVar("T")
+CANDIDATES = 3  # on separate disks, the nodes may differ in how far they got with the newest
+VISIBILITY_PATIENCE = 3.0  # a network file system may take a moment to show a new file
+
+
+class Team(Protocol):
+    def agree(self, name: str, value: Any) -> list[Any]:
+        """Offer a value to the other nodes, and wait for all of theirs."""
+
+    def do(self, work: Callable[[], T]) -> T:
+        """Wait for work that a slow disk may hold up."""
+
+
+class Resumption:
+    def __init__(self, plan: Plan, node: int, shelf: Shelf | None, team: Team, say: Callable[[str], None]) -> None:
+        self._plan, self._node, self._shelf, self._team = plan, node, shelf, team
+        self._say = say if node == 0 else lambda text: None
+
+    def choose(self) -> str | None:
+        plan, shelf = self._plan, self._shelf
+        shared = shelf is not None and self._prepare(shelf)
+        if plan.resume == "never":
+            chosen, why = None, 'resume is "never"'
+        elif plan.checkpoint_dir and plan.checkpoint and is_url(plan.checkpoint):
+            chosen, why = plan.checkpoint, ""
+        elif shelf:
+            chosen, why = self._choose_from(shelf, shared), f"there is no whole checkpoint in {shelf.folder}"
+        else:
+            chosen, why = None, "the script has declared no checkpoint" if plan.checkpoint_dir else "no checkpoint_dir"
+        if chosen and self._is_told:
+            self._say(f"Resuming from {chosen}.")
+        elif chosen:
+            self._say(f"ZERNEL_RESUME_FROM is {chosen}. With no resume_args, it is up to the script to load it.")
+        elif plan.restart:
+            self._say(f"WARNING: starting over from the beginning: {why}.")
+        elif plan.checkpoint_dir:
+            self._say(f"Starting from the beginning: {why}.")
+        return chosen
+
+    @property
+    def _is_told(self) -> bool:
+        plan = self._plan
+        texts = [*plan.args, *(plan.command or ()), *plan.env.values(), *plan.files.values()]
+        return bool(plan.resume_args) or any("{checkpoint}" in text for text in texts)
+
+    def _prepare(self, shelf: Shelf) -> bool:
+        """Make the folder, and return whether it is the same one on every node."""
+        probe = shelf.folder / f".zernel-{self._plan.job}-{self._plan.generation}"
+        leads = self._node == 0 and self._plan.nodes > 1
+        try:
+            self._team.do(lambda: _make(shelf.folder, probe if leads else None))
+            self._team.agree("probe", None)
+            seen = self._team.agree("shared", self._node == 0 or self._team.do(lambda: _appears(probe)))
+        finally:
+            if leads:
+                with contextlib.suppress(OSError):
+                    probe.unlink()
+        if not all(seen):
+            self._say(
+                f"WARNING: checkpoint_dir is not on a shared disk: node {seen.index(False)} does not see node 0's "
+                f"{shelf.folder}. A restart can resume only if every node saves the same checkpoint."
+            )
+        return all(seen)
+
+    def _choose_from(self, shelf: Shelf, shared: bool) -> str | None:
+        if shared:
+            paths = self._team.do(lambda: self._whole(shelf, 1)) if self._node == 0 else []
+            paths = self._team.agree("candidates", paths)[0]
+            own = self._team.do(lambda: {path: "" for path in paths if _appears(Path(path))})
+        else:
+            paths = self._team.do(lambda: self._whole(shelf, CANDIDATES))
+            own = self._team.do(lambda: {path: fingerprint(Path(path)) for path in paths})
+        held = self._team.agree("held", [own, bool(own and self._team.do(shelf.declarations))])
+        offers: list[dict[str, str]] = [offer for offer, _ in held]
+        for path, content in offers[0].items():
+            if all(offer.get(path) == content for offer in offers):
+                return path
+        if any(offers):
+            self._object(next(path for offer in offers for path in offer), declared=any(each for _, each in held))
+        return None
+
+    def _whole(self, shelf: Shelf, count: int) -> list[str]:
+        since = shelf.finished_at() if self._plan.resume == "auto" else 0
+        whole: list[str] = []
+        for checkpoint in shelf.checkpoints(since):
+            if not checkpoint.is_whole():
+                if not shelf.spares.has(checkpoint.path):
+                    self._say(f"WARNING: passing over {checkpoint.path}, which is only half written.")
+                    continue
+                shelf.spares.restore(checkpoint.path)
+                self._say(f"WARNING: {checkpoint.path} was only half overwritten. Its last whole version is back.")
+            whole.append(str(checkpoint.path))
+            if len(whole) == count:
+                break
+        if since and not whole:
+            self._say('Ignoring what the training that succeeded here left. To continue it, set resume="always".')
+        return whole
+
+    def _object(self, path: str, *, declared: bool) -> None:
+        """A script that is not told where to resume from may look for itself, and each node would find another."""
+        problem = f"the nodes do not all have the same {path}"
+        if not (declared or self._is_told):
+            raise CannotStart(
+                f"checkpoint_dir: {problem}, so ranks could resume from different steps. Put it on a shared disk, or "
+                'copy the checkpoint to every node. If the script does not look there by itself, set resume="never".'
+            )
+        self._say(f"WARNING: no rank resumes, since {problem}.")
+
+
+def _make(folder: Path, probe: Path | None) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        if probe:
+            probe.touch()
+    except (PermissionError, FileExistsError, NotADirectoryError) as error:
+        raise CannotStart(f"checkpoint_dir: cannot write to {folder}: {error.strerror}.") from None
+
+
+def _appears(path: Path) -> bool:
+    limit = time.monotonic() + VISIBILITY_PATIENCE
+    while True:
+        with contextlib.suppress(OSError):
+            if path.name in os.listdir(path.parent):  # unlike a look-up, a listing is not answered from NFS's cache
+                return True
+        if time.monotonic() >= limit:
+            return False
+        time.sleep(0.1)

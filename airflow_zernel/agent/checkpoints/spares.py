@@ -1,0 +1,70 @@
+"""A script that overwrites its only checkpoint has none while it saves. A spare copy covers that moment."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import shutil
+from typing import TYPE_CHECKING
+
+from airflow_zernel.agent.checkpoints import layouts
+
+if TYPE_CHECKING:
+    from collections.abc import Callable, Iterable
+    from pathlib import Path
+
+BLOCK = 8 * 2**20
+ROOM_FACTOR = 3  # for the new copy beside the old one, and so as not to be what fills the disk
+
+
+class Spares:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._draft = folder, folder / ".draft"
+
+    def has(self, file: Path) -> bool:
+        """A power cut can damage the copy too."""
+        return _is_whole(self._spare(file))
+
+    def keep(self, file: Path, has_time: Callable[[], bool]) -> bool:
+        """Return False if it broke off for want of time. A large copy takes minutes."""
+        before = file.stat()
+        if not layouts.recognise(file):  # nobody could tell later whether it or its copy is whole
+            return True
+        if shutil.disk_usage(file).free < ROOM_FACTOR * before.st_size:
+            raise OSError("the disk has too little room")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        try:
+            with file.open("rb") as source, self._draft.open("wb") as copy:
+                while block := source.read(BLOCK):
+                    if not has_time():
+                        return False
+                    copy.write(block)
+            if file.stat().st_mtime_ns == before.st_mtime_ns and _is_whole(self._draft):
+                self._draft.replace(self._spare(file))
+        finally:
+            self._draft.unlink(missing_ok=True)
+        return True
+
+    def restore(self, file: Path) -> None:
+        """In place, since the script may look for the file by itself. What was there is kept, in case we misjudge."""
+        shutil.copyfile(file, self._folder / f".half-written-{file.name}")
+        shutil.copyfile(self._spare(file), file)
+
+    def drop(self, file: Path) -> None:
+        self._spare(file).unlink(missing_ok=True)
+
+    def drop_all_but(self, files: Iterable[Path]) -> None:
+        """Whoever deletes a checkpoint does not want it back."""
+        for spare in set(self._folder.glob("[!.]*")) - set(map(self._spare, files)):
+            spare.unlink()
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _spare(self, file: Path) -> Path:
+        return self._folder / hashlib.sha256(os.fsencode(file)).hexdigest()[:16]
+
+
+def _is_whole(file: Path) -> bool:
+    checkpoint = layouts.recognise(file)
+    return checkpoint is not None and checkpoint.is_whole()

@@ -1,0 +1,195 @@
+"""The agents' link: a star around node 0, over which they start together, finish together and stop together."""
+
+from __future__ import annotations
+
+import contextlib
+import hmac
+import os
+import socket
+import threading
+import time
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+from airflow_zernel.agent.channel import Channel
+from airflow_zernel.agent.peers import network
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from airflow_zernel.agent.ending import Alarm
+    from airflow_zernel.agent.plan import Plan
+    from airflow_zernel.agent.protocol import Ending
+
+HANDSHAKE_TIMEOUT = 10.0
+CONNECT_TIMEOUT = 3.0
+REDIAL_INTERVAL = 0.2
+
+
+def _in_background(work: Callable[..., None], *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+class Link:
+    """Each node `offer`s a value under a name. When all have, every node gets all of the values."""
+
+    def __init__(self, plan: Plan, node: int, token: str, alarm: Alarm) -> None:
+        self.own_address = self.leader_address = "127.0.0.1"  # as the link really runs
+        self._plan, self._node, self._token, self._alarm = plan, node, token, alarm
+        self.size = plan.nodes
+        self.shared: dict[int, Any] = {}  # the newest value that each neighbour has shared
+        self._last_shared: Any = None
+        self._peers: dict[int, Channel] = {}
+        self._offers: dict[str, dict[int, Any]] = defaultdict(dict)
+        self._agreed: dict[str, list[Any]] = {}
+        self._sent: list[dict[str, Any]] = []  # for peers that join later
+        self._lock = threading.RLock()
+        self._dial_errors: dict[str, str] = {}
+
+    def open(self) -> None:
+        if self._plan.nodes == 1:
+            return
+        if self._node:
+            _in_background(self._dial)
+        else:
+            inherited = self._plan.link_fd
+            server = network.listen(self._plan.link_port) if inherited is None else socket.socket(fileno=inherited)
+            _in_background(self._accept, server)
+        _in_background(self._beat)
+
+    def offer(self, name: str, value: Any = None) -> None:
+        if self._node:
+            self._send({"type": "offer", "name": name, "value": value})
+        else:
+            self._collect(0, name, value)
+
+    def agreed(self, name: str) -> list[Any]:
+        """Every node's offer, in order, or nothing yet."""
+        with self._lock:
+            return self._agreed.get(name, [])
+
+    def share(self, value: Any) -> None:
+        """Tell node 0, or from there every other node, without waiting for anyone."""
+        if value != self._last_shared:
+            self._last_shared = value
+            for channel in list(self._peers.values()):
+                channel.send({"type": "share", "value": value})
+
+    def stop(self, ending: Ending) -> None:
+        self._send({"type": "stop", "ending": ending})
+
+    def missing(self, name: str) -> str:
+        """Say who has not made an offer."""
+        if self._node == 0:
+            late = [node for node in range(self._plan.nodes) if node not in self._offers[name]]
+            return ", ".join(f"node {n} ({'in setup' if n in self._peers else 'not connected'})" for n in late)
+        if self._peers:
+            return "the other nodes"
+        errors = "; ".join(f"{address}: {error}" for address, error in list(self._dial_errors.items()))
+        return f"node 0, on port {self._plan.link_port} ({errors})"
+
+    def _send(self, message: dict[str, Any]) -> None:
+        with self._lock:
+            self._sent.append(message)
+            for channel in self._peers.values():
+                channel.send(message)
+
+    def _collect(self, node: int, name: str, value: Any) -> None:
+        with self._lock:
+            offers = self._offers[name]
+            offers[node] = value
+            if len(offers) == self._plan.nodes:
+                values = [offers[index] for index in sorted(offers)]
+                self._send({"type": "agreed", "name": name, "values": values})
+                self._agreed[name] = values
+
+    def _beat(self) -> None:
+        while True:
+            time.sleep(min(self._plan.lost_after / 5, 5))
+            for channel in list(self._peers.values()):
+                channel.send({"type": "beat"})
+
+    def _hold(self, peer: int, channel: Channel) -> None:
+        """Serve an authenticated peer until it is lost."""
+        channel.socket.settimeout(self._plan.lost_after)
+        channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        with self._lock:
+            if peer in self._peers:  # a replaced pod: its generation is over
+                return self._alarm.ring("peer_lost", f"Node {peer} started a second time.", peer=peer)
+            if self._node or not self._peers:
+                self.own_address = network.plain(channel.socket.getsockname()[0])
+                self.leader_address = channel.socket.getpeername()[0] if self._node else self.own_address
+            self._peers[peer] = channel
+            for earlier in self._sent:
+                channel.send(earlier)
+        try:
+            while message := channel.receive():
+                self._handle(peer, message)
+            how = "closed its link"
+        except socket.timeout:
+            how = f"was silent for {self._plan.lost_after:g} s"
+        return self._alarm.ring("peer_lost", f"Node {peer} {how}.", peer=peer)
+
+    def _handle(self, peer: int, message: dict[str, Any]) -> None:
+        if message["type"] == "offer":
+            self._collect(peer, message["name"], message["value"])
+        elif message["type"] == "agreed":
+            self._agreed[message["name"]] = message["values"]
+        elif message["type"] == "share":
+            self.shared = {**self.shared, peer: message["value"]}
+            return
+        elif message["type"] == "stop":
+            self._alarm.relay(message["ending"])
+        self._alarm.wake()
+
+    # Each end proves that it has the token by signing the other's challenge, so the token never travels.
+
+    def _sign(self, role: str, challenge: object) -> str:
+        return hmac.new(self._token.encode(), f"{role} {challenge!a}".encode(), "sha256").hexdigest()
+
+    def _is_signed(self, message: dict[str, Any], role: str, challenge: str) -> bool:
+        return hmac.compare_digest(ascii(message.get("proof")), ascii(self._sign(role, challenge)))
+
+    def _accept(self, server: socket.socket) -> None:
+        while True:
+            try:
+                _in_background(self._admit, Channel(server.accept()[0]))
+            except (OSError, RuntimeError):  # out of descriptors or threads, for now
+                time.sleep(REDIAL_INTERVAL)
+
+    def _admit(self, channel: Channel) -> None:
+        with channel.socket, contextlib.suppress(OSError):
+            channel.socket.settimeout(HANDSHAKE_TIMEOUT)
+            hello, challenge = channel.receive() or {}, os.urandom(16).hex()
+            channel.send({"challenge": challenge, "proof": self._sign("leader", hello.get("challenge"))})
+            answer = channel.receive() or {}
+            if self._is_signed(answer, f"node {answer.get('node')!a}", challenge):
+                self._hold(answer["node"], channel)
+
+    def _dial(self) -> None:
+        """Try all of node 0's addresses at once, and keep the best that node 0 itself answers."""
+        while not self._peers:
+            answers: dict[str, tuple[Channel, str]] = {}
+            for address, attempt in [(a, _in_background(self._greet, a, answers)) for a in self._plan.leader]:
+                attempt.join()
+                if address in answers:
+                    channel, challenge = answers[address]
+                    channel.send({"node": self._node, "proof": self._sign(f"node {self._node}", challenge)})
+                    return self._hold(0, channel)
+            time.sleep(REDIAL_INTERVAL)
+        return None
+
+    def _greet(self, address: str, answers: dict[str, tuple[Channel, str]]) -> None:
+        try:
+            channel = Channel(socket.create_connection((address, self._plan.link_port), CONNECT_TIMEOUT))
+            channel.socket.settimeout(HANDSHAKE_TIMEOUT)
+            challenge = os.urandom(16).hex()
+            channel.send({"challenge": challenge})
+            answer = channel.receive() or {}
+            if not self._is_signed(answer, "leader", challenge):
+                raise OSError("something else answers there")
+            answers[address] = channel, answer["challenge"]
+        except OSError as error:
+            self._dial_errors[address] = str(error)

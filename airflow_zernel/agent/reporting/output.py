@@ -1,0 +1,106 @@
+"""Turn a process's bytes into lines that are safe to log, in bounded memory."""
+
+from __future__ import annotations
+
+import codecs
+import os
+import select
+import threading
+import time
+from collections import deque
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from airflow_zernel.agent.reporting.journal import Journal
+    from airflow_zernel.agent.reporting.redaction import Redactor
+
+LONGEST_LINE = 8192  # characters; a longer line continues on the next
+REDRAW_INTERVAL = 5.0  # seconds between the frames of a progress bar that are kept
+READ_SIZE = 64 * 1024
+TAIL_LINES, TAIL_WIDTH, TAIL_CHARACTERS = 200, 1000, 16_000  # a chain of tracebacks through a framework is long
+
+
+class LineSplitter:
+    def __init__(self, redactor: Redactor) -> None:
+        self._redactor = redactor
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+        self._unfinished = ""
+        self._next_frame = 0.0
+        self.frame = ""  # the newest frame of a progress bar, kept or not
+
+    def feed(self, data: bytes, now: float) -> list[str]:
+        """Return the lines that `data` completes. Empty data ends the stream."""
+        text = self._redactor.text(self._unfinished + self._decoder.decode(data, final=not data))
+        *whole, rest = (text if data or not text else text + "\n").split("\n")
+        lines = [kept for line in whole for kept in self._thin(line.rstrip("\r"), now)]
+        # A last carriage return may be half of a CRLF, so it waits for more.
+        drawn, redrawn, _ = rest.rstrip("\r").rpartition("\r")
+        if redrawn:
+            lines += self._thin(drawn + "\r", now)[:-1]
+            rest = rest[len(drawn) + 1 :]
+        # Enough is held back that no secret is cut in two before it is seen whole.
+        ready = max(len(rest) - self._redactor.longest - 1, 0) // LONGEST_LINE * LONGEST_LINE
+        if ready:
+            lines.append(rest[:ready])
+        self._unfinished = rest[ready:]
+        return [line[at : at + LONGEST_LINE] for line in lines for at in range(0, len(line) or 1, LONGEST_LINE)]
+
+    def _thin(self, line: str, now: float) -> list[str]:
+        """What a terminal would end up showing, after an occasional frame of what it drew over."""
+        overdrawn, _, shown = line.rpartition("\r")
+        frame = overdrawn.rstrip().rpartition("\r")[2]
+        self.frame = frame or self.frame
+        if not frame or now < self._next_frame:
+            return [shown]
+        self._next_frame = now + REDRAW_INTERVAL
+        return [frame, shown]
+
+
+class Output:
+    """Copies a pipe into the journal until every writer has closed it, and remembers the last lines."""
+
+    def __init__(self, pipe: int, tag: str, journal: Journal, saw: Callable[[list[str]], None] | None = None) -> None:
+        self._tail: deque[str] = deque(maxlen=TAIL_LINES)
+        self._pending = select.poll()
+        self._pending.register(pipe, select.POLLIN)
+        self._is_copying = False
+        self._thread = threading.Thread(target=self._copy, args=(pipe, tag, journal, saw), daemon=True)
+        self._thread.start()
+
+    def tail(self) -> list[str]:
+        lines = [line[:TAIL_WIDTH] for line in self._tail.copy()]
+        while sum(map(len, lines)) > TAIL_CHARACTERS:
+            del lines[0]
+        return lines
+
+    def catch_up(self, patience: float = 2) -> None:
+        """Wait for what has been written so far. Only one thread at a time may."""
+        limit = time.monotonic() + patience
+        while self._thread.is_alive() and (self._pending.poll(0) or self._is_copying) and time.monotonic() < limit:
+            time.sleep(0.005)
+
+    def drain(self, patience: float = 10) -> None:
+        """Wait for the rest. A writer that is still alive would keep the pipe open for ever, hence the limit."""
+        self._thread.join(patience)
+
+    def _copy(self, pipe: int, tag: str, journal: Journal, saw: Callable[[list[str]], None] | None) -> None:
+        splitter = LineSplitter(journal.redactor)
+        readable = select.poll()
+        readable.register(pipe, select.POLLIN)
+        while True:
+            readable.poll()
+            self._is_copying = True  # before the pipe is emptied, or `catch_up` could miss both
+            data = os.read(pipe, READ_SIZE)
+            splitter.frame = ""
+            lines = splitter.feed(data, time.monotonic())
+            journal.write(tag, lines)
+            self._tail.extend(lines)
+            if saw and data:
+                saw([splitter.frame, *lines] if splitter.frame else lines)
+            self._is_copying = False
+            if not data:
+                return os.close(pipe)
+            if len(data) < READ_SIZE // 16:
+                time.sleep(0.02)  # let a trickle gather into one event

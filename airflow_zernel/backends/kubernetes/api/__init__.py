@@ -1,0 +1,1 @@
+"""Talk to an API server: requests, shared watches and log streams."""

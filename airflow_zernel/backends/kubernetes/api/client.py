@@ -1,0 +1,213 @@
+"""Requests to an API server. Whatever goes wrong is `Unreachable`, `Conflict` or `Refused`."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import re
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any
+
+import aiohttp
+
+from airflow_zernel.backends.kubernetes.api.credentials import Credentials, Login, Logins
+from airflow_zernel.backends.kubernetes.api.resources import Object, Resource
+from airflow_zernel.core.errors import Conflict, Refused, Unreachable
+
+ATTEMPTS = 4
+LONGEST_RETRY_AFTER = 30
+# Small enough that parsing one page does not hold up the event loop.
+PAGE = 100
+ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
+# Creations that race for a ResourceQuota get a 409, which would otherwise read as "it exists already".
+QUOTA_IS_BUSY = re.compile(r"Operation cannot be fulfilled on resourcequotas|status unknown for quota")
+ANSWER_SECONDS = 45
+REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=10, sock_read=ANSWER_SECONDS)
+
+
+class Rejected(Refused):
+    """The API server answered with a 4xx status."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class NotFound(Rejected):
+    """The object, its namespace or its whole kind."""
+
+
+class Forbidden(Rejected):
+    """For want of a permission. A webhook's or a quota's 403 is only `Rejected`."""
+
+
+class ServerError(Unreachable):
+    """The API server answered, but it, or a kubelet or webhook behind it, is in trouble."""
+
+
+class Client:
+    def __init__(self, credentials: Credentials) -> None:
+        self.key = credentials.key
+        self._logins = Logins(credentials)
+        self._has_worked = False
+        # Every followed log holds a connection, so any cap would be a cap on jobs.
+        self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
+
+    async def close(self) -> None:
+        await self._http.close()
+
+    async def get(self, resource: Resource, namespace: str, name: str) -> Object | None:
+        with suppress(NotFound):
+            return await self.call("GET", resource.path(namespace, name))
+        return None
+
+    async def pages(
+        self, resource: Resource, namespace: str, selector: str = "", *, only_metadata: bool = False
+    ) -> AsyncIterator[Object]:
+        query = {"labelSelector": selector, "limit": str(PAGE)}
+        headers = {"Accept": ONLY_METADATA} if only_metadata else {}
+        while True:
+            page = await self.call("GET", resource.path(namespace), query=query, headers=headers)
+            yield page
+            if not page["metadata"].get("continue"):
+                return
+            query["continue"] = page["metadata"]["continue"]
+
+    async def list(
+        self, resource: Resource, namespace: str, selector: str = "", *, only_metadata: bool = False
+    ) -> list[Object]:
+        pages = self.pages(resource, namespace, selector, only_metadata=only_metadata)
+        return [item async for page in pages for item in page["items"] or ()]
+
+    async def create(self, resource: Resource, namespace: str, body: Object, *, dry_run: bool = False) -> Object:
+        query = {"fieldValidation": "Strict", **({"dryRun": "All"} if dry_run else {})}
+        return await self.call("POST", resource.path(namespace), body, query=query)
+
+    async def ensure(self, resource: Resource, namespace: str, body: Object) -> None:
+        """Create the object unless one of its name exists."""
+        with suppress(Conflict):
+            await self.create(resource, namespace, body)
+
+    async def patch(self, resource: Resource, namespace: str, name: str, changes: Object) -> Object:
+        headers = {"Content-Type": "application/merge-patch+json"}
+        return await self.call("PATCH", resource.path(namespace, name), changes, headers=headers)
+
+    async def delete(self, resource: Resource, namespace: str, name: str, *, revision: str | None = None) -> None:
+        """Delete the object if it exists. With a `revision`, raise `Conflict` if it has changed since."""
+        # By default a Job orphans its pods, and `Foreground` makes a TrainJob start them again.
+        options = {"propagationPolicy": "Background", "preconditions": {"resourceVersion": revision}}
+        with suppress(NotFound):
+            await self.call("DELETE", resource.path(namespace, name), options)
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        *,
+        query: dict[str, str] | None = None,
+        headers: dict[str, str] | None = None,
+    ) -> Object:
+        async with self.open(method, path, json=body, params=query, headers=headers) as response:
+            content = await response.read()
+        try:
+            answer: Object = json.loads(content)
+        except ValueError:
+            raise _impostor(response.url.origin()) from None
+        return answer
+
+    @asynccontextmanager
+    async def open(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
+        """A successful response, with its body still to be read. `options` are those of an aiohttp request."""
+        login = await self._logins.current()
+        with _as_unreachable(login.server):
+            async with await self._send(login, method, path, options) as response:
+                yield response
+
+    async def _send(self, login: Login, method: str, path: str, options: dict[str, Any]) -> aiohttp.ClientResponse:
+        attempts_left, may_log_in = ATTEMPTS, True
+        while True:
+            attempts_left -= 1
+            headers = {"User-Agent": "airflow-zernel", **login.headers, **(options.get("headers") or {})}
+            settings = {"timeout": REQUEST_TIMEOUT, **login.options, **options, "headers": headers}
+            response = await self._http.request(method, login.server + path, **settings)
+            if response.ok:
+                self._has_worked = True
+                return response
+            async with response:
+                error = await _explain(response, path, login.server)
+            pause = response.headers.get("Retry-After", "")
+            if isinstance(error, Rejected) and error.status == 401:
+                self._logins.reject(login)
+                if not may_log_in:  # If it has worked, whoever issues its tokens is more likely down than it is wrong.
+                    raise Unreachable(str(error)) if self._has_worked else error
+                login, may_log_in = await self._logins.current(), False
+            elif isinstance(error, ServerError) and pause.isdigit() and attempts_left > 0:
+                await asyncio.sleep(min(int(pause), LONGEST_RETRY_AFTER))
+            else:
+                raise error
+
+
+async def _explain(response: aiohttp.ClientResponse, path: str, server: str) -> Exception:
+    status, text = response.status, await response.text(errors="replace")
+    try:
+        message = str(json.loads(text)["message"])
+    except (ValueError, KeyError, TypeError):
+        # An API server says that in plain text only of a group that it lacks. This is a proxy that has lost its route.
+        if status == 404 and path.startswith("/api/"):
+            return _impostor(server)
+        message = " ".join(text.split())[:300]
+    if status in (408, 410, 429) or status >= 500 or QUOTA_IS_BUSY.search(message):
+        return ServerError(f"The Kubernetes API server at {server} answers {status}: {message}")
+    if status == 409:
+        return Conflict(message)
+    if status == 404:
+        return NotFound(status, message)
+    if status == 401 or (status == 403 and '"system:anonymous"' in message):  # as when an exec plugin has failed
+        return Rejected(401, f"{server} rejects the connection's credentials. Renew them, or its exec plugin's.")
+    if status == 403 and " cannot " in message and " resource " in message:
+        # The server's own words name the user, the verb and the resource.
+        return Forbidden(status, f"{message}. Grant that in a Role; docs/kubernetes.md has the least one that works.")
+    return Rejected(status, message)
+
+
+def _impostor(server: object) -> Unreachable:
+    return Unreachable(f"{server} answered, but not as a Kubernetes API server does.")
+
+
+@contextmanager
+def _as_unreachable(server: str) -> Iterator[None]:
+    try:
+        yield
+    except aiohttp.ClientConnectorCertificateError as error:
+        raise Refused(
+            f"The certificate of {server} cannot be verified: {error.certificate_error}. "
+            "Check certificate-authority and tls-server-name in the connection's kubeconfig."
+        ) from None
+    except (aiohttp.ClientError, asyncio.TimeoutError, OSError) as error:
+        # The same words for every way of failing, so that a log says them once.
+        raise Unreachable(f"The Kubernetes API server at {server} does not answer.") from error
+
+
+async def split_lines(chunks: AsyncIterator[bytes], longest: int) -> AsyncIterator[list[bytes]]:
+    """The lines of a stream, as they arrive, each cut to about `longest` bytes."""
+    rest = b""
+    async for chunk in chunks:
+        if len(rest) >= longest:
+            end = chunk.find(b"\n")
+            chunk = chunk[end:] if end >= 0 else b""
+        *lines, rest = (rest + chunk).split(b"\n")
+        if lines:
+            yield lines
+    if rest:
+        yield [rest]
+
+
+async def wait_at_most(seconds: float, event: asyncio.Event) -> None:
+    """Before Python 3.12, `asyncio.wait_for` swallows a cancellation that comes together with the result."""
+    waiting = asyncio.ensure_future(event.wait())
+    try:
+        await asyncio.wait([waiting], timeout=seconds)
+    finally:
+        waiting.cancel()

@@ -1,0 +1,1 @@
+"""From a target's arguments to the objects that are submitted."""

@@ -1,0 +1,1 @@
+"""From objects, events and logs to facts about a generation."""

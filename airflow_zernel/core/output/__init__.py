@@ -1,0 +1,1 @@
+"""Where a job's lines go: to the task's log, and to an object store."""

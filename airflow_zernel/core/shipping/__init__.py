@@ -1,0 +1,1 @@
+"""What is packed for the nodes: the user's code, and the agent."""

@@ -1,0 +1,34 @@
+"""The agent as one file, which any Python from 3.8 on can run, and import `airflow_zernel.training` from."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import io
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+PACKAGE = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Zipapp:
+    content: bytes
+    digest: str
+
+
+@functools.cache
+def agent_zipapp() -> Zipapp:
+    sources = [PACKAGE / "training.py", *sorted((PACKAGE / "agent").rglob("*.py"))]
+    members = {
+        "__main__.py": b"from airflow_zernel.agent.main import main\nmain()\n",
+        "sitecustomize.py": b"from airflow_zernel.agent.startup import on_interpreter_start\non_interpreter_start()\n",
+        "airflow_zernel/__init__.py": b"",
+        **{path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in sources},
+    }
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    return Zipapp(buffer.getvalue(), hashlib.sha256(buffer.getvalue()).hexdigest()[:16])

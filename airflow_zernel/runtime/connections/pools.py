@@ -1,0 +1,57 @@
+"""Turn a stock `ssh` connection into the backend of a pool of hosts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from airflow.sdk import BaseHook, Connection
+from airflow.sdk.log import mask_secret
+
+from airflow_zernel.backends.hosts.hostfile import expand_hosts, parse_address
+from airflow_zernel.backends.hosts.ssh.login import Login, read_login
+from airflow_zernel.backends.hosts.ssh.route import SSHRoute, ssh_backend
+from airflow_zernel.backends.hosts.target import SSHTarget
+from airflow_zernel.core.backend import Backend
+from airflow_zernel.core.errors import BadSpec
+
+
+def pool_backend(conn_id: str, target: Mapping[str, Any]) -> Backend:
+    """It fetches connections, reads files and decrypts keys, so an event loop has to call it in a thread."""
+    settings = SSHTarget.from_arguments({**target, "conn_id": conn_id}).with_hostfile_read()
+    connection = BaseHook.get_connection(conn_id)
+    if not settings.hosts:
+        settings = settings.but(hosts=_hosts(connection, "hosts: give hosts or hostfile, since"))
+    jump = _jump(settings.jump_conn_id, settings.known_hosts) if settings.jump_conn_id else None
+    return ssh_backend(settings, _login(connection, settings.known_hosts), jump)
+
+
+def _jump(conn_id: str, known_hosts: str | None) -> SSHRoute:
+    connection = BaseHook.get_connection(conn_id)
+    # A form saves its empty fields, and `no_host_key_check: false` names nobody to trust.
+    extra = connection.extra_dejson
+    has_own = extra.get("known_hosts") or extra.get("host_key") or str(extra.get("no_host_key_check")).lower() == "true"
+    address = parse_address(_hosts(connection, "jump_conn_id:")[0])
+    return SSHRoute(address, _login(connection, None if has_own else known_hosts))
+
+
+def _hosts(connection: Connection, lead: str) -> list[str]:
+    try:
+        return expand_hosts(connection.host or "")
+    except ValueError as error:
+        raise BadSpec(f"{lead} the host field of the connection {connection.conn_id} is of no use: {error}.") from None
+
+
+def _login(connection: Connection, known_hosts: str | None) -> Login:
+    login = read_login(
+        connection.conn_id,
+        user=connection.login,
+        port=connection.port,
+        password=connection.password,
+        extra=connection.extra_dejson,
+        known_hosts=known_hosts,
+    )
+    for secret in {login.password, login.key, login.passphrase}:
+        if secret:
+            mask_secret(secret)
+    return login

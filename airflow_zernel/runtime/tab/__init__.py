@@ -1,0 +1,1 @@
+"""What the Training tab shows, and how it gets into an XCom."""
