@@ -7,7 +7,7 @@ from pathlib import Path
 
 folder, name = Path(__file__).parent, sys.argv[1]
 (folder / f"{name}.up").touch()
-limit = time.time() + 600
+limit = time.time() + 300
 for beat in range(10**9):
     if (folder / f"{name}.gate").exists() or time.time() > limit:
         break

@@ -35,8 +35,8 @@ def folder_with(hosts, script):
     return folder
 
 
-def on_hosts(hosts, count):
-    return {"target": targets.ssh(hosts.conn_id, hosts=hosts.names[:count], python=hosts.python)}
+def on_hosts(hosts, count, **options):
+    return {"target": targets.ssh(hosts.conn_id, hosts=hosts.names[:count], python=hosts.python, **options)}
 
 
 def on_pods(cluster, namespace):

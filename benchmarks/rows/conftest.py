@@ -8,6 +8,8 @@ from benchmarks.kit.table import Table
 pytest_plugins = ["tests.support.plugin", "tests.support.fixtures", "tests.support.job_fixtures"]
 
 TABLE = pytest.StashKey()
+# Seconds for each measurement. One that fails or runs out of time loses only its own figures.
+USUAL_LIMIT, LIMITS = 300, {"test_flood": 420, "test_pods": 720}
 
 
 def pytest_addoption(parser):
@@ -21,7 +23,8 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    for marker in (pytest.mark.optin, pytest.mark.exclusive, pytest.mark.timeout(1800)):
+    limit = pytest.mark.timeout(LIMITS.get(item.name, USUAL_LIMIT), func_only=True)
+    for marker in (pytest.mark.optin, pytest.mark.exclusive, limit):
         item.add_marker(marker)
 
 
@@ -40,11 +43,14 @@ def scaled(pytestconfig):
     return lambda full, least=1: max(round(full * pytestconfig.getoption("scale")), least)
 
 
-@pytest.fixture(scope="session")
-def stack(request, postgres):
-    """The tests' Airflow, with room for the probe beside 1,000 triggers."""
+@pytest.fixture(scope="session", autouse=True)
+def room_for_the_probe():
+    """Beside 1,000 triggers, which is all that a triggerer takes by default."""
     os.environ["AIRFLOW__TRIGGERER__CAPACITY"] = "1100"
-    airflow = request.getfixturevalue("airflow")
+
+
+@pytest.fixture(scope="session")
+def stack(postgres, airflow):
     airflow.add_variable("zernel_deployment_id", "benchmarks")  # or the first task would pay for making it
     return airflow
 

@@ -8,7 +8,7 @@ from datetime import datetime
 from statistics import median
 
 from benchmarks.kit.dags import OURS, folder_with, on_hosts, on_pods, pod_spec, write_dag
-from benchmarks.kit.table import beside, spread
+from benchmarks.kit.table import beside, say, spread
 from benchmarks.kit.tail import Tail
 from tests.support.waiting import wait_until
 
@@ -91,6 +91,7 @@ def measure(airflow, operator, arguments, folder, repeats):
         delays.event.append(logged_at(task, "Trigger fired event") - exited)
         delays.end.append(ended - exited)
     delays.line = tail.delays()
+    say(f"{operator}: event {spread(delays.event)}; end {spread(delays.end)}; line {spread(delays.line)}")
     return delays
 
 

@@ -1,6 +1,7 @@
 """Submitting to 32 hosts, beside submitting to 2."""
 
 import json
+import os
 from statistics import median
 
 from benchmarks.kit.dags import OURS, on_hosts, write_dag
@@ -15,8 +16,7 @@ def test_fanout(stack, hosts, table, scaled, tmp_path):
     assert len(hosts.names) >= many, f"this needs a bed with TESTBED_HOSTS={many}"
     few, most = (submissions(stack, hosts, count, repeats, tmp_path) for count in (2, many))
 
-    # All hosts share this machine's cores, where real ones would work side by side.
-    net_few, net_most = ([max(each["own"], each["wall"] - each["others"]) for each in runs] for runs in (few, most))
+    net_few, net_most = list(map(less_the_hosts, few)), list(map(less_the_hosts, most))
     ratio = median(net_most) / median(net_few)
     figure, two = f"{spread(net_most)}: {ratio:.1f} times", beside({"2 hosts": net_few})
     table.add(f"Submitting to {many} hosts, less their CPU time", figure, two, "3 times", ratio <= 3)
@@ -27,6 +27,11 @@ def test_fanout(stack, hosts, table, scaled, tmp_path):
     }.items():
         two = beside({"2 hosts": [each[clock] for each in few]})
         table.add(f"Submitting to {many} hosts, {name}", spread([each[clock] for each in most]), two)
+
+
+def less_the_hosts(clocks):
+    """All hosts share this machine's cores. This takes off the least time that their work can have filled."""
+    return max(clocks["own"], clocks["wall"] - clocks["others"] / os.cpu_count())
 
 
 def submissions(airflow, hosts, count, repeats, folder):

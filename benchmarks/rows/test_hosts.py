@@ -12,7 +12,8 @@ def test_hosts(new_crowd, hosts, table, scaled):
     with (folder.here / "gate").open("w") as gate:
         fcntl.flock(gate, fcntl.LOCK_EX)
         command = ["flock", "--shared", "--timeout=900", f"{folder.there}/gate", "echo", "the last line"]
-        triggers = crowd.start_jobs({"command": command, **on_hosts(hosts, 3)}, names)
+        place = on_hosts(hosts, 3, state_dir="~/crowd")  # or later rows would submit beside 300 records
+        triggers = crowd.start_jobs({"command": command, **place}, names)
         crowd.renew_triggerer()
         before, began = [logins(name) for name in names], time.time()
         crowd.defer(triggers, until="is now running")
@@ -28,8 +29,11 @@ def test_hosts(new_crowd, hosts, table, scaled):
 
     jobs = f"{crowd.size} jobs on 3 hosts"
     table.add(f"{jobs}: connections", ", ".join(map(str, connections)), "", "one a host", set(connections) == {1})
-    table.add(f"{jobs}: longest stall as they run", f"{window.stall:.2f} s", "", "0.2 s", window.stall <= 0.2)
-    table.add(f"{jobs}: longest stall as all arrive; as all end", f"{arriving:.2f} s; {leaving:.2f} s")
+    stalls, met = f"{window.stall:.2f} s; {leaving:.2f} s", max(window.stall, leaving) <= 0.2
+    table.add(f"{jobs}: longest stall as they run; as all end", stalls, "", "0.2 s", met)
+    table.add(
+        f"{jobs}: longest stall as a new triggerer takes all up", f"{arriving:.2f} s", "", "0.2 s", arriving <= 0.2
+    )
     table.add(f"{jobs}: the triggerer's CPU", f"{window.cpu:.0%} of a core")
     ends = min(fired, seen)
     table.add(f"{jobs}: ends seen, all at once", f"{ends} in {took:.1f} s", "", "none missed", ends == crowd.size)

@@ -42,7 +42,8 @@ def test_pods(stack, runner, new_crowd, node, cluster, table, scaled):
     met = ours.statuses <= peer.statuses / 100
     add("status requests a minute for each", lambda load: f"{load.statuses:.3f}", "a hundredth of the peer's", met)
     add("log streams opened a minute for each", lambda load: f"{load.streams:.3f}")
-    add("time to take all up; longest stall then", lambda load: f"{load.arrival:.0f} s; {load.arriving:.2f} s")
+    add("time for a new triggerer to take all up", lambda load: f"{load.arrival:.0f} s")
+    add("longest stall meanwhile", lambda load: f"{load.arriving:.2f} s", "0.2 s", ours.arriving <= 0.2)
 
 
 def measure(crowd, triggers, sign, requests, seconds, settling=0):
