@@ -14,6 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from airflow_zernel.agent import placeholders
 from airflow_zernel.agent.ending import CannotStart
 from airflow_zernel.agent.launchers import LAUNCHERS, Meeting
 from airflow_zernel.agent.peers import network
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
 ZIPAPP = os.path.abspath(sys.argv[0])
 # A controller sets these for its own idea of the job.
 STALE = re.compile(r"PET_.*|MASTER_(ADDR|PORT)|(LOCAL_|NODE_)?RANK|WORLD_SIZE")
-PLACEHOLDER = re.compile(r"(?<!\$)\{(checkpoint_dir|checkpoint)\}")
 # `conda activate` is a shell function, which only an interactive shell's start-up files define.
 CONDA_HOOK = 'if command -v "${CONDA_EXE:-conda}" >/dev/null; then eval "$("${CONDA_EXE:-conda}" shell.posix hook)"; fi'
 LARGEST_RESULT = 256 * 1024
@@ -129,8 +129,11 @@ class Workspace:
 
     def program(self) -> list[str]:
         """What each rank runs, less its arguments."""
-        if self._plan.command:
-            return [self._fill(word) for word in self._plan.command]
+        if command := self._plan.command:
+            words = [self._fill(word) for word in command]
+            if len(command) > 2 and os.path.basename(command[0]) in ("sh", "bash") and command[1] == "-c":
+                words[2] = placeholders.fill_shell_line(command[2], self._paths())
+            return words
         if self._plan.module:
             return [self._python(), "-m", self._plan.module]
         return [self._python(), self._script()]
@@ -178,8 +181,10 @@ class Workspace:
                 draft.replace(file)
 
     def _fill(self, text: str) -> str:
-        values = {"checkpoint_dir": self.checkpoint_dir, "checkpoint": self._checkpoint}
-        return PLACEHOLDER.sub(lambda match: values[match[1]] or "", text)
+        return placeholders.fill(text, self._paths())
+
+    def _paths(self) -> dict[str, str]:
+        return {"checkpoint_dir": self.checkpoint_dir or "", "checkpoint": self._checkpoint or ""}
 
     def _python(self) -> str:
         name = os.path.expanduser(self._plan.python)

@@ -166,3 +166,9 @@ def test_a_log_store_may_start_an_event_loop_as_that_of_s3_does(runner, site, tm
     monkeypatch.setattr(targets, "storage", lambda url: asyncio.run(asyncio.sleep(0, opens(url))))
     job = runner.run(command="echo hello", log_dir=f"file://{tmp_path}", **site.arguments()).value["job"]
     assert (tmp_path / job / "1-node-0.log").read_text() == "[rank 0] hello\n"
+
+
+def test_a_checkpoint_dir_stays_one_word_in_a_shell_line(runner, site, tmp_path):
+    folder = tmp_path / "my run (2)"
+    assert runner.run(command="echo saved >{checkpoint_dir}/model", checkpoint_dir=folder, **site.arguments()).value
+    assert (folder / "model").read_text() == "saved\n"
