@@ -50,8 +50,18 @@ def target_of(task: Any) -> Any:
     expanded = getattr(getattr(task, "expand_input", None), "value", {})
     if not isinstance(expanded, dict) or expanded.keys() & {"target", "conn_id", "namespace"}:
         raise BadSpec("It may differ between the task's instances.")
-    target = given.get("target") or targets.kubernetes(given.get("conn_id"), namespace=given.get("namespace"))
-    return task.render_template(target, context_for(task))
+    context, target = context_for(task), given.get("target")
+    if target is None:
+        namespace = given.get("namespace") or _namespace_in_manifest(task, context)
+        target = targets.kubernetes(given.get("conn_id"), namespace=namespace)
+    return task.render_template(target, context)
+
+
+def _namespace_in_manifest(task: Any, context: dict[str, Any]) -> Any:
+    if task.is_mapped:
+        raise BadSpec("Each instance's manifest may name another namespace, unless the task sets namespace=.")
+    task.render_template_fields(context)
+    return task._read().namespace
 
 
 def context_for(task: Any, run_id: str | None = None, map_index: int = -1) -> dict[str, Any]:

@@ -7,7 +7,6 @@ import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.cli.output import tell
@@ -110,6 +109,7 @@ async def _jobs_on(backend: Backend, deployment: str) -> list[Job] | None:
 
 def _backends(arguments: Namespace) -> tuple[list[Backend], bool]:
     from airflow_zernel.cli import dags
+    from airflow_zernel.operators.base import dag_folder
     from airflow_zernel.runtime.connections.targets import backend_for
 
     if target := _named_target(arguments):
@@ -117,7 +117,7 @@ def _backends(arguments: Namespace) -> tuple[list[Backend], bool]:
     backends, whole = {}, True
     for task in (task for dag in dags.dags() for task in dags.job_tasks(dag).values()):
         try:
-            backend = backend_for(dags.target_of(task), Path(task.dag.fileloc).parent)
+            backend = backend_for(dags.target_of(task), dag_folder(task))
             backends[_address(backend.target)] = backend
         except Exception as error:  # a template can raise anything
             tell(f"Not looking at the target of {task.dag_id}.{task.task_id}. Name it with flags. {error}")

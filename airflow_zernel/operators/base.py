@@ -19,16 +19,17 @@ if TYPE_CHECKING:
     from airflow_zernel.runtime.shift import Shift
 
 
+def dag_folder(task: Any) -> Path:
+    """Where the relative paths in a task's arguments start."""
+    return Path(dag.fileloc).parent if (dag := task.get_dag()) else Path.cwd()
+
+
 class JobOperator(BaseOperator):
     target: Any
     deferrable: bool | None
     no_retry_on: Collection[str]
     operator_extra_links = LINKS
     _shift: Shift | None = None
-
-    @property
-    def _dag_folder(self) -> Path:
-        return Path(dag.fileloc).parent if (dag := self.get_dag()) else Path.cwd()
 
     def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
         """Return the spec, and the files to ship by their names in the bundle."""
@@ -37,7 +38,7 @@ class JobOperator(BaseOperator):
     def _backend(self) -> Backend:
         from airflow_zernel.runtime.connections.targets import backend_for
 
-        return backend_for(self.target, self._dag_folder)
+        return backend_for(self.target, dag_folder(self))
 
     def execute(self, context: Context) -> dict[str, Any]:
         return self._on_shift(context, lambda shift: shift.begin())

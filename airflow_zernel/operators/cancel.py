@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseOperator
 
 from airflow_zernel.compat import AirflowFailException
+from airflow_zernel.operators.base import dag_folder
 
 if TYPE_CHECKING:
     from airflow.sdk import Context, XComArg
@@ -43,7 +44,7 @@ class ZernelCancelOperator(BaseOperator):
             question = Question.from_arguments({"job": self.job})
             if question.is_foreign:
                 raise BadSpec(f"job: {question.job!r} was started by something else, which has to stop it too.")
-            backend = targets.backend_for(self.target)
+            backend = targets.backend_for(self.target, dag_folder(self))
             return outcome.summary(asyncio.run(cancelling.cancel(backend, question.job, why, say_to(self.log))))
         except BadSpec as error:
             raise AirflowFailException(str(error)) from None

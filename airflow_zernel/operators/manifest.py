@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_zernel.operators.base import JobOperator
+from airflow_zernel.operators.base import JobOperator, dag_folder
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
@@ -74,7 +74,7 @@ class ZernelManifestOperator(JobOperator):
         from airflow_zernel.runtime.manifest import RenderedManifest
 
         self._rendered = RenderedManifest(
-            content, self._dag_folder, lambda part: render(part, context, *args, **kwargs)
+            content, dag_folder(self), lambda part: render(part, context, *args, **kwargs)
         )
         return self._rendered.shown
 
@@ -98,5 +98,5 @@ class ZernelManifestOperator(JobOperator):
     def _read(self) -> Reading:
         from airflow_zernel.runtime.manifest import RenderedManifest
 
-        rendered = self._rendered or RenderedManifest(self.manifest, self._dag_folder)
+        rendered = self._rendered or RenderedManifest(self.manifest, dag_folder(self))
         return rendered.read(self.namespace, self.custom_kind, self.keep_name)

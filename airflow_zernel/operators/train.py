@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-from airflow_zernel.operators.base import JobOperator
+from airflow_zernel.operators.base import JobOperator, dag_folder
 
 if TYPE_CHECKING:
     from airflow.sdk import Context, XComArg
@@ -104,4 +104,4 @@ class ZernelTrainOperator(JobOperator):
         from airflow_zernel.runtime.code import gather
 
         given = {name: value for name in SPEC_FIELDS if (value := getattr(self, name)) is not None}
-        return gather(Spec.from_arguments(given), self.code, self._dag_folder, scratch, say)
+        return gather(Spec.from_arguments(given), self.code, dag_folder(self), scratch, say)

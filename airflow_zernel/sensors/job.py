@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
 from airflow_zernel.compat import AirflowException, AirflowFailException, AirflowSkipException, conf
+from airflow_zernel.operators.base import dag_folder
 
 if TYPE_CHECKING:
     from airflow.sdk import Context, XComArg
@@ -79,7 +80,7 @@ class ZernelJobSensor(BaseSensorOperator):
         from airflow_zernel.runtime.questions import Question
 
         question = Question.from_arguments({"job": self.job, "until": self.until, "after": self.after})
-        return question, backend_for(self.target)
+        return question, backend_for(self.target, dag_folder(self))
 
     async def _ask(self, question: Question, backend: Backend) -> Answer:
         from airflow_zernel.runtime.logs import say_to

@@ -196,3 +196,11 @@ def test_it_waits_for_a_job_that_something_else_starts_later(runner, site, code)
         assert "Job/theirs failed" in sensor.diagnosis["message"]
     else:
         assert sensor.value == {"job": "Job/theirs", "state": "succeeded"}
+
+
+@on(JOB)
+def test_a_target_whose_template_lies_beside_the_dag_serves_the_sensor_and_the_teardown_too(runner, site):
+    target = site.target(pod_template=runner.write("pod.yaml", "containers: [{name: trainer}]"))
+    job = Background(runner, site, target=target).name
+    assert sense(runner, job=job, target=target, until="running").value["state"] == "running"
+    assert cancel(runner, job=job, target=target).value["state"] == "cancelled"
