@@ -79,7 +79,7 @@ def _decide_stopping(record: Record, stop: Stop, snapshot: Snapshot, now: float)
     if objection := _objection(record, restart, snapshot):
         diagnosis = diagnosis.but(message=f"{diagnosis.message}\nThe job was not restarted: {objection}.")
         return Decision("finish", accounts.close(record, snapshot, now, diagnosis), push)
-    record = accounts.next_generation(record, snapshot, restart).but(last_failure=diagnosis)
+    record = accounts.next_generation(record, snapshot, restart)
     return Decision("restart", record, push, diagnosis)
 
 

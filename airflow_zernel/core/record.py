@@ -107,7 +107,6 @@ class Record(Model):
 
     # What the generations add up to.
     restarts: list[Restart] = Field(default_factory=list)
-    last_failure: Diagnosis | None = None  # what brought on the last restart
     avoid: list[str] = Field(default_factory=list)  # machines to use only if there is no other, the worst last
     seconds: Durations = Durations()
     ran: float = 0  # seconds for which ranks ran, against `run_timeout`

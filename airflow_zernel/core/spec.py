@@ -13,6 +13,8 @@ from airflow_zernel.core.model import Model, Name, Seconds, SecondsOrZero, Text
 
 # The record holds the spec, and a ConfigMap holds 1 MiB.
 MAX_SPEC_BYTES = 512 * 1024
+# Linux starts no program with a longer argument or environment variable.
+MAX_WORD_BYTES = 128 * 1024
 
 Cause = Literal[
     "user_error",
@@ -242,6 +244,9 @@ class Spec(Model):
             raise ValueError(f"log_nodes: there is no node {strays[0]}. Nodes are numbered 0 to {self.nodes - 1}.")
         if len(self.model_dump_json().encode()) > MAX_SPEC_BYTES:
             raise ValueError("files, env, args and setup pass 512 KiB together: ship large files with code=.")
+        if self.max_restarts and not self.wait_for_completion:
+            raise ValueError("max_restarts: nothing restarts a job that its task does not wait for. Leave it out.")
+        self._check_words()
         self._check_launcher()
         self._check_checkpoints()
         return self
@@ -251,6 +256,12 @@ class Spec(Model):
             raise ValueError("manifest: its job is over 512 KiB. Move scripts and data to a ConfigMap beside it.")
         if self.log_dir and not self.log_url:
             raise ValueError("log_dir: should be an object store's URL, since a manifest's pods have no agent.")
+
+    def _check_words(self) -> None:
+        variables = [f"{name}={value}" for name, value in self.env.items()]
+        for argument, words in {"command": self.command or [], "args": self.args, "env": variables}.items():
+            if any(len(word.encode(errors="replace")) >= MAX_WORD_BYTES for word in words):
+                raise ValueError(f"{argument}: one value passes the 128 KiB that Linux allows. Put it in files=.")
 
     def _check_launcher(self) -> None:
         if self.launcher_name not in LAUNCHERS:
@@ -266,3 +277,5 @@ class Spec(Model):
             raise ValueError("checkpoint_dir: set it, since args, env or files use {checkpoint_dir}.")
         if self.resume_args:
             raise ValueError("resume_args: set checkpoint_dir too, or there is never a checkpoint to resume from.")
+        if self.resume == "always":
+            raise ValueError("resume: set checkpoint_dir too, or there is never a checkpoint to resume from.")
