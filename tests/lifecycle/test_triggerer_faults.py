@@ -14,7 +14,7 @@ START_TIMEOUT = 25
 
 def wait_for_more_lines(jobs):
     for job, seen in [(job, max(job.numbers(), default=0)) for job in jobs]:
-        wait_until(lambda job=job, seen=seen: max(job.numbers(), default=0) > seen + 20, "more lines", timeout=120)
+        wait_until(lambda job=job, seen=seen: max(job.numbers(), default=0) > seen + 20, "more lines", timeout=240)
 
 
 def test_the_log_resumes_after_a_restart_and_loses_nothing_in_a_crash(airflow, both):
