@@ -120,6 +120,7 @@ class Crowd:
     def close(self):
         self._airflow.triggerer.kill()
         self.dismiss()
+        self._airflow.triggerer.start()  # for the rows that follow
 
     def log(self, index):
         file = self._logs / f"map_index={index}/attempt=1.log.trigger.{self._job_id}.log"

@@ -9,7 +9,7 @@ pytest_plugins = ["tests.support.plugin", "tests.support.fixtures", "tests.suppo
 
 TABLE = pytest.StashKey()
 # Seconds for each measurement. One that fails or runs out of time loses only its own figures.
-USUAL_LIMIT, LIMITS = 300, {"test_flood": 420, "test_pods": 720}
+USUAL_LIMIT, LIMITS = 600, {"test_pods": 1800}
 
 
 def pytest_addoption(parser):

@@ -46,7 +46,6 @@ def test_ending_on_pods(stack, hosts, cluster, namespace, table, scaled):
     template = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "peer"}, "spec": pod_spec(cluster, command)}
     (folder.here / "pod").write_text(json.dumps(template))
     common = {
-        "kubernetes_conn_id": cluster.conn_id,
         "namespace": namespace,
         "name": "peer",
         "cmds": command,
@@ -55,8 +54,9 @@ def test_ending_on_pods(stack, hosts, cluster, namespace, table, scaled):
     }
     contenders = {
         OURS: {"command": command, **on_pods(cluster, namespace)},
-        "KubernetesPodOperator": common,
-        "KubernetesJobOperator": {**common, "wait_until_job_complete": True},
+        # When it defers it reads this file, or else $KUBECONFIG, whatever its connection says.
+        "KubernetesPodOperator": {**common, "kubernetes_conn_id": None, "config_file": str(cluster.kubeconfig)},
+        "KubernetesJobOperator": {**common, "kubernetes_conn_id": cluster.conn_id, "wait_until_job_complete": True},
     }
     peers = {name: measure(stack, name, arguments, folder, scaled(5)) for name, arguments in contenders.items()}
     ours = peers.pop(OURS)
