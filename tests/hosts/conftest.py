@@ -95,3 +95,22 @@ def account(new_account):
 def new_sshd(hosts):
     with contextlib.ExitStack() as stack:
         yield lambda host, *settings: stack.enter_context(contextlib.closing(Sshd(hosts, host, *settings)))
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """Keeps the developer's own ~/.ssh out of reach."""
+    (tmp_path / "home/.ssh").mkdir(parents=True)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def gpu1(pool, hosts):
+    """Makes a driver for one host, whose connection has these extras in place of the usual key."""
+
+    def make(login=None, target=None, **extra):
+        fields = {"extra": {"known_hosts": str(hosts.known_hosts), **extra}, **(login or {})}
+        return pool(fields, **{"hosts": "gpu1", **(target or {})})
+
+    return make

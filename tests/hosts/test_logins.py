@@ -1,57 +1,24 @@
 """Reaching hosts: real OpenSSH servers, keys, agents and shells."""
 
-import asyncio
 import json
-import re
 import socket
 import subprocess
 import sys
 
 import asyncssh
 import pytest
-from packaging.version import Version
 
 from airflow_zernel import targets
 from airflow_zernel.core.errors import BadSpec, Refused, Unreachable
 from airflow_zernel.hooks.ssh import ZernelSSHHook
 from airflow_zernel.runtime.connections.pools import pool_backend
 from tests.hosts.accounts import add_program
-from tests.hosts.driving import HOLD, new_record
+from tests.hosts.driving import new_record
+from tests.hosts.logins import WHO, host_key, logs_in, new_public_key
 from tests.support.commands import run_command
 from tests.support.waiting import wait_until
 
-WHO = "import getpass, os; print(getpass.getuser(), *os.environ['SSH_CONNECTION'].split()[2:])"
-
-
-@pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
-    """Keeps the developer's own ~/.ssh out of reach."""
-    (tmp_path / "home/.ssh").mkdir(parents=True)
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
-    return tmp_path / "home"
-
-
-@pytest.fixture
-def gpu1(pool, hosts):
-    """Makes a driver for one host, whose connection has these extras in place of the usual key."""
-
-    def make(login=None, target=None, **extra):
-        fields = {"extra": {"known_hosts": str(hosts.known_hosts), **extra}, **(login or {})}
-        return pool(fields, **{"hosts": "gpu1", **(target or {})})
-
-    return make
-
-
-def logs_in(driver):
-    return driver.records("nobody") == []
-
-
-def new_public_key():
-    return asyncssh.generate_private_key("ssh-ed25519").export_public_key().decode().strip()
-
-
-def host_key(hosts, host):
-    return (hosts.key_file.parent / host / "host_key.pub").read_text().strip()
+pytestmark = pytest.mark.usefixtures("home")
 
 
 def test_a_key_with_a_passphrase_works_from_a_file_or_from_the_connection(gpu1, hosts, tmp_path):
@@ -109,88 +76,6 @@ def test_a_rejected_key_is_an_authentication_error_and_not_an_outage(gpu1):
     stranger = asyncssh.generate_private_key("ssh-ed25519").export_private_key().decode()
     with pytest.raises(Refused, match=r"gpu1: authentication failed for trainer.*connection ssh_"):
         gpu1(private_key=stranger).read("slot")
-
-
-def test_aliases_and_jumps_in_the_ssh_config_are_followed(gpu1, hosts, home):
-    (home / ".ssh/config").write_text(f"""
-        Host big
-          HostName gpu2
-          User {hosts.other_user}
-          ProxyJump {hosts.user}@gpu1
-          RequestTTY force
-        Host *
-          IdentityFile {hosts.key_file}
-          UserKnownHostsFile {hosts.known_hosts}
-    """)
-    script = "import getpass, os; print(getpass.getuser(), os.environ['SSH_CLIENT'].split()[0])"
-    driver = gpu1({"login": None}, {"hosts": "big"}, known_hosts=None)
-    assert driver.run(new_record(script)).lines == [f"{hosts.other_user} {hosts.address('gpu1')}"]
-
-
-def test_an_ssh_config_that_openssh_accepts_is_accepted(gpu1, account, hosts, home):
-    run_command("ssh-keygen", "-q", "-t", "ed25519", "-a", "1", "-N", "locked", "-f", home / "locked")
-    config = f"""
-        Host far-*  # the second room
-          ProxyJump ssh://gate:22,{hosts.user}@gpu1
-        Host far-2
-          HostName gpu2  # new fans
-        Host far-3
-          HostName=gpu3
-        Host gate
-          HostName gpu1
-          User {account.name}
-        Host *
-          IdentityFile ~/.ssh/of_another_laptop
-          IdentityFile {home}/locked
-          IdentityFile {home}/locked.pub
-          IdentityFile {hosts.key_file} # this one
-          CertificateFile ~/.ssh/expired-cert.pub
-          UserKnownHostsFile ~/.ssh/missing {hosts.known_hosts}
-    """
-    takes_comments = Version(asyncssh.__version__) >= Version("2.24.2")
-    (home / ".ssh/config").write_text(config if takes_comments else re.sub("#.*", "", config))
-    driver = gpu1(target={"hosts": "far-2,far-3"}, known_hosts=None)
-    driver.check(new_record(nodes=2))
-    assert not driver.said
-    assert account.connections("gpu1") == 1
-    driver.close()
-    wait_until(lambda: not account.connections("gpu1"), "the jump host's connection to end")
-
-
-def test_identities_only_picks_one_of_an_agent_s_many_keys(gpu1, hosts, home, tmp_path_factory, monkeypatch):
-    address, others = tmp_path_factory.mktemp("agent") / "socket", [home / f"key{number}" for number in range(7)]
-    for key in others:  # more than an sshd lets a client try
-        run_command("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
-    (home / ".ssh/config").write_text(f"IdentitiesOnly yes\nIdentityFile ~/gone\nIdentityFile {hosts.key_file}.pub\n")
-    with subprocess.Popen(["ssh-agent", "-D", "-a", address], stdout=subprocess.DEVNULL) as agent:
-        try:
-            monkeypatch.setenv("SSH_AUTH_SOCK", str(address))
-            wait_until(lambda: not run_command("ssh-add", *others, hosts.key_file, check=False).returncode, "the agent")
-            assert logs_in(gpu1())
-        finally:
-            agent.kill()
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ("Host gpu1\n ProxyJump gpu2\nHost *\n UserKnownHostsFile none", "jump host gpu2: its host key is unknown"),
-        ("Host gpu1\n ProxyJump gpu2\nHost *\n UserKnownHostsFile {}", r"gpu2: authentication .* ~/.ssh/config"),
-        ("ProxyJump gpu2", "goes round in a circle. Set it to none for gpu2"),
-        ("Port twenty-two", "config line 1: Invalid Port"),
-        ("HostKeyAlias trainer-1", "add this to .*: trainer-1 ssh-ed25519"),
-    ],
-)
-def test_trouble_that_the_ssh_config_brings_is_named(gpu1, hosts, home, config, message):
-    (home / ".ssh/config").write_text(config.format(hosts.known_hosts))
-    with pytest.raises(Refused, match=message):
-        logs_in(gpu1(key_file=str(hosts.key_file), known_hosts=None))
-
-
-def test_an_ssh_config_cannot_switch_off_the_host_key_check(gpu1, hosts, home):
-    (home / ".ssh/config").write_text("UserKnownHostsFile none\nStrictHostKeyChecking no\n")
-    with pytest.raises(Refused, match="host key is unknown"):
-        logs_in(gpu1(known_hosts=None, key_file=str(hosts.key_file)))
 
 
 def test_an_ipv6_address(gpu1, hosts):
@@ -326,85 +211,3 @@ def test_a_host_without_a_python_of_its_own_uses_the_target_s(pool, account, hos
         logs_in(pool(account.login, hosts="gpu1", python="/no/python", state_dir="~/first"))
     account.run("gpu1", f"ln -s {hosts.python} my-python")
     assert logs_in(pool(account.login, hosts="gpu1", python="~/my-python"))
-
-
-def test_all_jobs_of_a_process_share_one_connection_to_a_host(pool, account):
-    drivers = [pool(account.login, hosts="gpu1") for _ in range(12)]
-    records = [driver.submit(new_record(HOLD)) for driver in drivers]
-    for driver, record in zip(drivers, records, strict=True):
-        driver.until_holding(record)
-    assert account.connections("gpu1") == 1
-    for driver, record in zip(drivers, records, strict=True):
-        driver.remove(record)
-        driver.close()
-        driver.started.clear()
-    wait_until(lambda: not account.commands("gpu1"), lambda: f"these to end: {account.commands('gpu1')}")
-
-
-def test_workers_that_an_sshd_turns_away_in_a_rush_try_again(pool, new_sshd, state_dir):
-    login = {"port": new_sshd("gpu1", "MaxStartups=2").port}
-    workers = [pool(login, hosts="gpu1", state_dir=f"{state_dir}/{number}") for number in range(8)]
-
-    async def rush():
-        return await asyncio.gather(*(worker.backend.read("slot", 1) for worker in workers))
-
-    assert workers[0].call(rush()) == [None] * 8
-
-
-@pytest.mark.exclusive
-def test_hosts_that_only_a_jump_host_reaches(pool, account, hosts, connection):
-    for host in ("gpu2", "gpu3"):
-        hosts.cut_from_airflow(host)
-    extra = {"key_file": str(hosts.key_file), "no_host_key_check": "false"}
-    jump = connection(host="gpu1", login=account.name, extra=extra)
-    driver = pool(hosts="gpu2,gpu3", jump_conn_id=jump, known_hosts=hosts.known_hosts)
-    record = driver.submit(new_record(HOLD, nodes=2))
-    driver.until_holding(record)
-    assert account.connections("gpu1") == 1
-
-    account.close()  # the jump host drops its connection
-    driver.until(record, lambda seen: seen.presences == ["up", "up"])
-    driver.stop(record)
-    assert driver.until_ended(record).states == ["stopped", "stopped"]
-
-
-def test_trouble_with_a_jump_host_names_it(pool, new_sshd, hosts, connection):
-    keyless = connection(host="gpu1", login=hosts.user)
-    with pytest.raises(Refused, match="gpu2: jump host gpu1: authentication failed"):
-        logs_in(pool(hosts="gpu2", jump_conn_id=keyless, known_hosts=hosts.known_hosts))
-    strict = connection(**hosts.connection(), port=new_sshd("gpu1", "AllowTcpForwarding=no").port)
-    with pytest.raises(Refused, match="gpu2: the jump host does not forward to it"):
-        logs_in(pool(hosts="gpu2", jump_conn_id=strict))
-
-
-def test_a_host_that_has_worked_and_then_refuses_is_waited_for(pool, account, hosts):
-    driver = pool(account.login, hosts="gpu1")
-    assert logs_in(driver)
-    hosts.console("gpu1", f"mv {account.home}/.ssh {account.home}/away")
-    account.close()
-    with pytest.raises(Unreachable, match="authentication failed"):
-        logs_in(driver)
-    hosts.console("gpu1", f"mv {account.home}/away {account.home}/.ssh")
-    driver.until(new_record(), lambda seen: seen.snapshots[-1].has_room)
-
-
-@pytest.mark.parametrize("jump", [False, True])
-def test_a_job_can_still_write_when_its_event_loop_shuts_down(connection, hosts, state_dir, jump):
-    conn_id, written = connection(**hosts.connection()), []
-    target = targets.ssh(conn_id, hosts="gpu2", state_dir=state_dir, jump_conn_id=conn_id if jump else None)
-    backend = pool_backend(conn_id, target)
-
-    async def trigger(record):
-        try:
-            await asyncio.Event().wait()
-        finally:
-            written.append(await asyncio.wait_for(backend.write(record.but(ran=1)), 120))
-            await backend.close()
-
-    async def triggerer():
-        task = asyncio.create_task(trigger(await backend.write(new_record())))
-        await asyncio.sleep(0)
-        return task
-
-    asyncio.run(triggerer())  # which ends by cancelling every task
-    assert [record.ran for record in written] == [1]
