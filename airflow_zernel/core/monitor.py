@@ -13,7 +13,7 @@ from airflow_zernel.core.errors import Unreachable, ZernelError
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.output.archive import Archive, Storage
-from airflow_zernel.core.output.relay import Relay
+from airflow_zernel.core.output.relay import Relay, Room, ample_room
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.tasks import cancel_all, see_through
 
@@ -21,6 +21,7 @@ from airflow_zernel.core.tasks import cancel_all, see_through
 CURSOR_INTERVAL = 8.0
 PARTING_PATIENCE = 8.0  # a triggerer that is shutting down has ten seconds
 TICK, QUIET_TICK = 1.0, 3.0
+TICK_GRID = 0.5  # jobs that tick together share one waking of the loop, which costs more than a tick
 
 Observer = Callable[[Record, Snapshot], Awaitable[None]]
 
@@ -34,8 +35,10 @@ async def glance(backend: Backend, record: Record) -> Snapshot:
 
 
 class Monitor:
-    def __init__(self, job: Job, storage: Storage | None = None, observer: Observer | None = None) -> None:
-        self._job, self._storage, self._observer = job, storage, observer
+    def __init__(
+        self, job: Job, storage: Storage | None = None, observer: Observer | None = None, room: Room = ample_room
+    ) -> None:
+        self._job, self._storage, self._observer, self._room = job, storage, observer, room
 
     async def follow(self) -> None:
         """Return when the job has its verdict, or a generation that a worker should start."""
@@ -43,7 +46,7 @@ class Monitor:
             record = self._job.record
             if record.hosts is not None and not (record.started or record.stop):
                 return
-            if await _Watch(self._job, self._storage, self._observer).run():
+            if await _Watch(self._job, self._storage, self._observer, self._room).run():
                 break
         await self._job.sweep()
 
@@ -63,9 +66,9 @@ class Monitor:
 class _Watch:
     """Of one generation, as it was placed."""
 
-    def __init__(self, job: Job, storage: Storage | None, observer: Observer | None) -> None:
-        self._job, self._observer, self._watched = job, observer, job.record
-        self._relay = Relay(job.record, job.say)
+    def __init__(self, job: Job, storage: Storage | None, observer: Observer | None, room: Room) -> None:
+        self._job, self._observer, self._room, self._watched = job, observer, room, job.record
+        self._relay = Relay(job.record, job.say, room)
         self._archive = Archive(job.record, storage, job.say) if storage and job.record.spec.log_url else None
         self._snapshot: Snapshot | None = None
         self._news = asyncio.Event()
@@ -87,7 +90,7 @@ class _Watch:
                     if self._snapshot and await self._act(self._snapshot):
                         return True
                 except Unreachable as error:
-                    self._say_waiting(self._waiting or str(error))
+                    await self._say_waiting(self._waiting or str(error))
             return False
         except asyncio.CancelledError:
             for helper in helpers:
@@ -98,15 +101,15 @@ class _Watch:
             await cancel_all(helpers)
 
     def _is_current(self) -> bool:
-        record = self._job.record
-        return not record.verdict and (record.name, record.hosts) == (self._watched.name, self._watched.hosts)
+        record, watched = self._job.record, self._watched
+        return not record.verdict and (record.generation, record.hosts) == (watched.generation, watched.hosts)
 
     async def _read(self) -> None:
         async with contextlib.aclosing(self._job.backend.watch(self._watched)) as facts:
             async for fact in facts:
                 if isinstance(fact, Snapshot):
                     self._snapshot = fact
-                    self._say_waiting(fact.waiting)
+                    await self._say_waiting(fact.waiting)
                     self._news.set()
                 else:
                     self._relay.add(fact)
@@ -116,7 +119,8 @@ class _Watch:
 
     async def _next_news(self) -> None:
         tick = QUIET_TICK if self._job.record.state == "running" else TICK
-        timer = asyncio.get_running_loop().call_later(tick, self._news.set)
+        loop = asyncio.get_running_loop()
+        timer = loop.call_at(round((loop.time() + tick) / TICK_GRID) * TICK_GRID, self._news.set)
         await self._news.wait()
         timer.cancel()
         self._news.clear()
@@ -135,7 +139,7 @@ class _Watch:
             self._news.set()  # the next decision may follow from this one
             if not stored:
                 return False
-            self._say_changes(before, record, decision)
+            await self._say_changes(before, record, decision)
         if self._archive and decision.action in ("restart", "finish") and record.spec == before.spec:
             await self._archive.discard_parts()
         if self._observer:
@@ -166,13 +170,17 @@ class _Watch:
         with contextlib.suppress(ZernelError, asyncio.TimeoutError):
             await asyncio.wait_for(self._job.update(change), PARTING_PATIENCE)
 
-    def _say_waiting(self, waiting: str | None) -> None:
-        if waiting and waiting != self._waiting:
-            self._job.say(f"Waiting: {waiting}")
-        self._waiting = waiting
+    async def _say_waiting(self, waiting: str | None) -> None:
+        said, self._waiting = self._waiting, waiting
+        if waiting and waiting != said:
+            await self._say(f"Waiting: {waiting}")
 
-    def _say_changes(self, before: Record, after: Record, decision: Decision) -> None:
+    async def _say_changes(self, before: Record, after: Record, decision: Decision) -> None:
         if decision.action == "restart":
-            self._job.say(f"Restarting all ranks (restart {len(after.restarts)}), after {decision.diagnosis}")
+            await self._say(f"Restarting all ranks (restart {len(after.restarts)}), after {decision.diagnosis}")
         elif after.state != before.state:
-            self._job.say(f"Job {after.name} {'has ended:' if after.verdict else 'is now'} {after.state}.")
+            await self._say(f"Job {after.name} {'has ended:' if after.verdict else 'is now'} {after.state}.")
+
+    async def _say(self, text: str) -> None:
+        await self._room()
+        self._job.say(text)

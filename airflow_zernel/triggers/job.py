@@ -6,10 +6,9 @@ import asyncio
 import contextlib
 import socket
 import time
-from collections.abc import AsyncIterator
 from typing import Any
 
-from airflow.triggers.base import BaseTrigger, TriggerEvent
+from airflow.triggers.base import BaseTrigger
 
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec, Refused, Superseded, ZernelError
@@ -23,6 +22,8 @@ from airflow_zernel.runtime import identity
 from airflow_zernel.runtime.connections import targets
 from airflow_zernel.runtime.logs import say_to
 from airflow_zernel.runtime.tab.board import Board
+from airflow_zernel.triggers import logpipe
+from airflow_zernel.triggers.base import OnceTrigger
 from airflow_zernel.triggers.logfile import LogFile
 
 STATE_PATIENCE = 60.0
@@ -37,23 +38,18 @@ _asking = Gate(1)
 _connecting = Gate(3)
 
 
-class ZernelJobTrigger(BaseTrigger):
+class ZernelJobTrigger(OnceTrigger):
     """Fires when the job needs a worker. The event says no more than that: the record has the rest."""
 
     def __init__(self, slot: str, target: dict[str, Any], owner: dict[str, Any], version: int = 1) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.slot, self.target, self.owner, self.version = slot, target, owner, version
         self._opening: asyncio.Task[Job] | None = None
         self._backend: Backend | None = None
         self._log_file: LogFile | None = None
-        self._fired = False
         self._killed = False
 
-    def serialize(self) -> tuple[str, dict[str, Any]]:
-        arguments = {"slot": self.slot, "target": self.target, "owner": self.owner, "version": self.version}
-        return f"{type(self).__module__}.{type(self).__qualname__}", arguments
-
-    async def run(self) -> AsyncIterator[TriggerEvent]:
+    async def _wait_for_event(self) -> dict[str, Any]:
         event, is_last = {}, True
         self._log_file = LogFile(self)
         try:
@@ -75,8 +71,7 @@ class ZernelJobTrigger(BaseTrigger):
             event["error"] = f"The triggerer on {socket.gethostname()} failed while following {self.slot}: {error!r}"
         if not is_last:
             await self._log_file.set_aside()
-        self._fired = True
-        yield TriggerEvent(event)
+        return event
 
     async def on_kill(self) -> None:
         """From Airflow 3.3. It rules out a shutdown, but is also called when another triggerer has taken over."""
@@ -166,7 +161,7 @@ class ZernelJobTrigger(BaseTrigger):
 
 
 def _monitor(job: Job) -> Monitor:
-    return Monitor(job, targets.storage, Board(job.record.task, job.record.owner, job.say))
+    return Monitor(job, targets.storage, Board(job.record.task, job.record.owner, job.say), logpipe.room)
 
 
 async def _stop(job: Job, state: str) -> None:

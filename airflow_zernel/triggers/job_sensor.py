@@ -4,10 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import socket
-from collections.abc import AsyncIterator
 from typing import Any
-
-from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec, Refused
@@ -15,18 +12,15 @@ from airflow_zernel.runtime import outcome
 from airflow_zernel.runtime.connections import targets
 from airflow_zernel.runtime.logs import say_to
 from airflow_zernel.runtime.questions import Answer, Question, answers
+from airflow_zernel.triggers.base import OnceTrigger
 
 
-class ZernelJobSensorTrigger(BaseTrigger):
+class ZernelJobSensorTrigger(OnceTrigger):
     def __init__(self, question: dict[str, Any], target: dict[str, Any], version: int = 1) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.question, self.target, self.version = question, target, version
 
-    def serialize(self) -> tuple[str, dict[str, Any]]:
-        arguments = {name: getattr(self, name) for name in ("question", "target", "version")}
-        return f"{type(self).__module__}.{type(self).__qualname__}", arguments
-
-    async def run(self) -> AsyncIterator[TriggerEvent]:
+    async def _wait_for_event(self) -> dict[str, Any]:
         try:
             backend = await targets.abackend_for(self.target)
             try:
@@ -36,7 +30,7 @@ class ZernelJobSensorTrigger(BaseTrigger):
                 await backend.close()
         except (BadSpec, Refused) as error:
             event = {"error": f"The triggerer on {socket.gethostname()} cannot look at the job: {error}"}
-        yield TriggerEvent(event)
+        return event
 
     async def _wait(self, backend: Backend) -> Answer:
         say, said = say_to(self.log), None

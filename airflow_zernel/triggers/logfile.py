@@ -18,6 +18,7 @@ from typing import Any
 import jinja2
 
 from airflow_zernel.compat import conf
+from airflow_zernel.triggers import logpipe
 
 PATIENCE = 60.0
 TAIL_BYTES = 16 * 1024
@@ -34,6 +35,7 @@ class LogFile:
         if not files:
             return None
         marker = f"End of trigger {self._trigger_id}'s output ({os.getpid()})."
+        await logpipe.room()
         self._log.info(marker)
         limit = time.monotonic() + PATIENCE
         with contextlib.suppress(OSError):

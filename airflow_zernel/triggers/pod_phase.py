@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING, Any
 
-from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
 from airflow_zernel.core.errors import BadSpec, Refused
+from airflow_zernel.triggers.base import OnceTrigger
 
 if TYPE_CHECKING:
     from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
 
 
-class ZernelPodPhaseTrigger(BaseTrigger):
+class ZernelPodPhaseTrigger(OnceTrigger):
     def __init__(self, question: dict[str, Any], conn_id: str, namespace: str | None, version: int = 1) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.question, self.conn_id, self.namespace, self.version = question, conn_id, namespace, version
 
-    def serialize(self) -> tuple[str, dict[str, Any]]:
-        arguments = {name: getattr(self, name) for name in ("question", "conn_id", "namespace", "version")}
-        return f"{type(self).__module__}.{type(self).__qualname__}", arguments
-
-    async def run(self) -> AsyncIterator[TriggerEvent]:
+    async def _wait_for_event(self) -> dict[str, Any]:
         try:
             event = await self._wait()
         except BadSpec as error:
             event = {"state": "impossible", "message": str(error), "pods": {}}
         except Refused as error:
             event = {"error": f"The triggerer on {socket.gethostname()} cannot watch the pods: {error}"}
-        yield TriggerEvent(event)
+        return event
 
     async def _wait(self) -> dict[str, Any]:
         # The client library takes seconds to import, and a connection can be fetched only from asgiref's threads.

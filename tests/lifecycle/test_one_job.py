@@ -97,3 +97,30 @@ def test_pods_that_appear_long_after_their_job_belong_to_one_job(job, pytorchjob
     holds_for(lambda: len(cluster.list("PyTorchJob", namespace)) == 1, "there is one job", 3)
     pytorchjob.stand_in.start()
     assert job.wait_until_training().finish() == 1
+
+
+# A worker stores an operator's links after it has deferred the task. This one stays until the job's end is known.
+SLOW_EXIT = """
+    import pathlib, time
+    from airflow.sdk import BaseOperatorLink
+
+    class Lingering(BaseOperatorLink):
+        name = "Lingering"
+
+        def get_link(self, operator, *, ti_key):
+            logs = pathlib.Path(os.environ["AIRFLOW_HOME"], "logs", f"dag_id={ti_key.dag_id}")
+            while not any("has ended" in file.read_text() for file in logs.rglob("*.trigger.*")):
+                time.sleep(0.1)
+            time.sleep(2.5)
+            return ""
+
+    class ZernelTrainOperator(ZernelTrainOperator):
+        operator_extra_links = (Lingering(),)
+"""
+
+
+@on(SSH)
+def test_a_job_that_ends_before_its_worker_has_left_succeeds_at_the_first_try(job):
+    job.site.open_gate()
+
+    assert job.trigger(prelude=SLOW_EXIT).finish(try_number=1) == 1

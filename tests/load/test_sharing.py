@@ -39,6 +39,7 @@ def following(triggers, gate, monkeypatch):
     """From when each has logged its job's first line. On leaving, the jobs end, and every trigger must fire."""
     said = []
     monkeypatch.setattr("airflow_zernel.triggers.job.say_to", lambda log: said.append)
+    monkeypatch.setattr("airflow_zernel.triggers.base.WORKER_EXIT_SECONDS", 0)
 
     async def follow(trigger):
         trigger.trigger_id = 0

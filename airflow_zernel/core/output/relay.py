@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from airflow_zernel.core.backend import Say
@@ -12,16 +12,21 @@ from airflow_zernel.core.facts import Lines
 from airflow_zernel.core.pace import Pace
 from airflow_zernel.core.record import Mark, Record
 
-# All triggers of a triggerer log through one pipe, which blocks their event loop at about twice these rates.
+# For all jobs of a process. A triggerer can pass on about twice as much, and then has time for nothing else.
 CHARACTERS_PER_SECOND = 400_000
 ENTRIES_PER_SECOND = 1000
 ENTRY_CHARACTERS = 4096
 # Past this much unlogged output, the noisiest node's oldest lines are left out, so the newest always get through.
 BACKLOG_CHARACTERS = 2_000_000
-# A busy triggerer is slower than that. Logging then gets no more than this share of the event loop's time.
-LOOP_SHARE = 0.25
+
+# Returns when one entry can be logged without blocking.
+Room = Callable[[], Awaitable[None]]
 
 _pace = Pace()
+
+
+async def ample_room() -> None:
+    """For a process that follows one job, and so can afford to block."""
 
 
 @dataclass
@@ -34,8 +39,8 @@ class _Stream:
 
 
 class Relay:
-    def __init__(self, record: Record, say: Say) -> None:
-        self._spec, self._say = record.spec, say
+    def __init__(self, record: Record, say: Say, room: Room = ample_room) -> None:
+        self._spec, self._say, self._room = record.spec, say, room
         self._streams = {name: _Stream(mark, mark.lines) for name, mark in record.cursor.items()}
         self._size = 0
         self._busy, self._idle = asyncio.Event(), asyncio.Event()
@@ -75,9 +80,8 @@ class Relay:
             await self._busy.wait()
             while waiting := [stream for stream in self._streams.values() if stream.backlog]:
                 for stream in waiting:
-                    began = time.monotonic()
-                    cost = 1 / ENTRIES_PER_SECOND + self._log_entry(stream) / CHARACTERS_PER_SECOND
-                    await _pace.wait_turn(max(cost, (time.monotonic() - began) / LOOP_SHARE))
+                    await self._room()
+                    await _pace.wait_turn(1 / ENTRIES_PER_SECOND + self._log_entry(stream) / CHARACTERS_PER_SECOND)
             self._busy.clear()
             self._idle.set()
 

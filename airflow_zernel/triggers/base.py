@@ -1,0 +1,43 @@
+"""What every trigger here has in common: it is stored as its arguments, and fires once."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import time
+from abc import abstractmethod
+from collections.abc import AsyncIterator
+from typing import Any
+
+from airflow.triggers.base import BaseTrigger, TriggerEvent
+
+from airflow_zernel.triggers import logpipe
+
+# The worker that deferred the task is still on its way out. If the scheduler hears of that exit after it has queued the
+# task again, it fails the task, and nothing tells a trigger when it has heard.
+WORKER_EXIT_SECONDS = 10.0
+
+
+class OnceTrigger(BaseTrigger):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._fired = False
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        kind = type(self)
+        arguments = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
+        return f"{kind.__module__}.{kind.__qualname__}", arguments
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        earliest = time.monotonic() + WORKER_EXIT_SECONDS
+        event = await self._wait_for_event()
+        # Under `dag.test()` a trigger has no id, and there is no scheduler.
+        if self.trigger_id is not None and (early := earliest - time.monotonic()) > 0:
+            await logpipe.room()
+            self.log.info("The task resumes in %.1f s. Airflow may fail one that resumes right after deferring.", early)
+            await asyncio.sleep(early)
+        self._fired = True
+        yield TriggerEvent(event)
+
+    @abstractmethod
+    async def _wait_for_event(self) -> dict[str, Any]: ...
