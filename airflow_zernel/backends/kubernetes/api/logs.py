@@ -34,7 +34,8 @@ SPARSE_IDLE = 45
 IDLE_AT_END = 5
 # How often a kubelet may fail to serve the rest of an ended container's log.
 LAST_ATTEMPTS = 4
-TLS_BUFFER = 32 * 1024
+# For each of the buffers between a socket and us. Every pod has its own, and a loud one keeps them full.
+BUFFER = 16 * 1024
 STAMPED = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d) ")
 
 
@@ -119,9 +120,10 @@ class LogFollower:
         repeats = self._given if self._stamp else None
         timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=ANSWER_SECONDS + (self._idle if follow else 0))
         with suppress(_Idle):
-            async with self._client.open("GET", self._path, params=query, timeout=timeout) as response:
+            opening = self._client.open("GET", self._path, params=query, timeout=timeout, read_bufsize=BUFFER)
+            async with opening as response:
                 self._report(None)
-                _shrink_tls_buffer(response)
+                _shrink_tls_buffers(response)
                 async for raw in split_lines(self._chunks(response, follow), LONGEST_LINE):
                     lines = _parse(raw)
                     if repeats is not None:
@@ -173,11 +175,13 @@ class _Idle(Exception):
     pass
 
 
-def _shrink_tls_buffer(response: aiohttp.ClientResponse) -> None:
-    """From Python 3.11, asyncio keeps 256 KiB for each TLS connection, and has no setting for it. Each pod has one."""
-    tls: Any = getattr(response.connection and response.connection.transport, "_ssl_protocol", None)
+def _shrink_tls_buffers(response: aiohttp.ClientResponse) -> None:
+    """From Python 3.11, asyncio keeps two of 256 KiB for each TLS connection, and has a setting for only one."""
+    transport: Any = response.connection and response.connection.transport
+    tls: Any = getattr(transport, "_ssl_protocol", None)
     if hasattr(tls, "_ssl_buffer_view"):
-        tls.max_size, tls._ssl_buffer = TLS_BUFFER, bytearray(TLS_BUFFER)
+        transport.set_read_buffer_limits(BUFFER)
+        tls.max_size, tls._ssl_buffer = BUFFER, bytearray(BUFFER)
         tls._ssl_buffer_view = memoryview(tls._ssl_buffer)
 
 
