@@ -17,6 +17,7 @@ from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.job import Job
 from airflow_zernel.runtime import drafts
 from airflow_zernel.triggers.job import ZernelJobTrigger
+from benchmarks.kit import stalls
 from benchmarks.kit.probes import Pulse
 from tests.support import workspace
 from tests.support.waiting import wait_until
@@ -33,7 +34,7 @@ DEFER = """
 class Window:
     """What the triggerer did in a span of time."""
 
-    stall: float  # the longest, in seconds
+    stall: stalls.Stall  # the longest
     supervisor: float  # the share of a core, for the process that serves the database and the logs
     runner: float  # and for the one that runs the triggers
 
@@ -137,8 +138,7 @@ class Crowd:
         return Window(self.longest_stall(began), *(each / (time.time() - began) for each in used))
 
     def longest_stall(self, since):
-        notes = (map(float, line.split()) for line in self._stalls.read_text().splitlines())
-        return max((late for at, late in notes if at >= since), default=0)
+        return stalls.longest(self._stalls, since)
 
     def _task(self, index):
         run = self._run

@@ -1,16 +1,15 @@
 """Triggers that measure the triggerer that runs them."""
 
 import asyncio
-import time
 
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-BEAT, NOTICEABLE = 0.05, 0.01
+from benchmarks.kit.stalls import Witness
 
 
 class Pulse(BaseTrigger):
-    """Notes in a file when the triggerer's event loop woke it late, and by how much."""
+    """Notes in a file when the triggerer's event loop woke it late, by how much, and why."""
 
     def __init__(self, file):
         super().__init__()
@@ -23,11 +22,7 @@ class Pulse(BaseTrigger):
         # A triggerer's first question to Airflow takes seconds and much memory, whichever trigger asks it.
         await task_runner.SUPERVISOR_COMMS.asend(comms.GetVariable(key="zernel_deployment_id"))
         with open(self.file, "w", buffering=1) as notes:  # noqa: ASYNC230
-            while True:
-                due = time.monotonic() + BEAT
-                await asyncio.sleep(BEAT)
-                if (late := time.monotonic() - due) > NOTICEABLE:
-                    print(time.time(), late, file=notes)
+            await Witness().write(notes)
         yield
 
 

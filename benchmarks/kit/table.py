@@ -10,6 +10,7 @@ import psutil
 from tabulate import tabulate
 
 PACKAGES = ("apache-airflow", "apache-airflow-providers-cncf-kubernetes", "apache-airflow-providers-ssh")
+LONGEST_STALL = 0.2
 
 
 class Table:
@@ -20,6 +21,11 @@ class Table:
         """With no `met`, the figure only explains another."""
         self.rows.append([measure, ours, beside, target, {True: "met", False: "**missed**", None: ""}[met]])
         say(" | ".join(self.rows[-1]))
+
+    def add_stall(self, measure, stall, beside=""):
+        """One that is too long comes with its profile."""
+        met = stall.seconds <= LONGEST_STALL
+        self.add(measure, str(stall) if met else stall.profile(), beside, f"{LONGEST_STALL} s", met)
 
     def __str__(self):
         headers = ["Measure", "airflow-zernel", "Beside it", "Target", "Verdict"]

@@ -1,11 +1,24 @@
-"""When each printed line arrives in a task's log files."""
+"""When lines reach a task's log."""
 
 import re
 import threading
 import time
 from collections import Counter
+from datetime import datetime
+
+from tests.support.waiting import wait_until
 
 PRINTED = re.compile(rb"printed at (\d+\.\d+)")
+
+
+def logged_at(task, beginning):
+    """The time of the latest entry that begins so. It waits for one."""
+
+    def stamps():
+        return [record["timestamp"] for record in task.log_records() if str(record["event"]).startswith(beginning)]
+
+    latest = max(wait_until(stamps, f"{beginning!r} in the log", 180))
+    return datetime.fromisoformat(latest.replace("Z", "+00:00")).timestamp()
 
 
 class Tail:

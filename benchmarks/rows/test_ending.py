@@ -4,12 +4,12 @@ import json
 import shlex
 import time
 from dataclasses import dataclass, field
-from datetime import datetime
 from statistics import median
 
+from airflow_zernel.triggers.base import WORKER_EXIT_SECONDS
 from benchmarks.kit.dags import OURS, folder_with, on_hosts, on_pods, pod_spec, write_dag
 from benchmarks.kit.table import beside, say, spread
-from benchmarks.kit.tail import Tail
+from benchmarks.kit.tail import Tail, logged_at
 from tests.support.waiting import wait_until
 
 # Of each one's polling, by default. Ours does not poll, but the triggerer collects events once a second.
@@ -80,7 +80,7 @@ def measure(airflow, operator, arguments, folder, repeats):
         wait_until((folder.here / f"{task.run.run_id}.up").exists, "the job to start")
         logged_at(task, "[rank 0] printed at" if operator == OURS else "trigger ")
     tail = Tail(airflow.home / f"logs/dag_id={dag.dag_id}")
-    time.sleep(2)  # for some lines, however few the repeats
+    time.sleep(WORKER_EXIT_SECONDS)  # before which our triggers do not fire
 
     for number, task in enumerate(tasks):
         phase = logged_at(task, "trigger ") + period * (number + 0.5) / repeats
@@ -93,14 +93,6 @@ def measure(airflow, operator, arguments, folder, repeats):
     delays.line = tail.delays()
     say(f"{operator}: event {spread(delays.event)}; end {spread(delays.end)}; line {spread(delays.line)}")
     return delays
-
-
-def logged_at(task, beginning):
-    def stamp():
-        return next((r["timestamp"] for r in task.log_records() if str(r["event"]).startswith(beginning)), None)
-
-    found = wait_until(stamp, f"{beginning!r} in the log", 180)
-    return datetime.fromisoformat(found.replace("Z", "+00:00")).timestamp()
 
 
 def report(table, place, ours, peers):

@@ -22,7 +22,7 @@ def test_flood(new_crowd, node, cluster, table, scaled):
     flat, linear = f"flat: {MOST_MEMORY} times", f"linear: {MOST_TIME} times"
     table.add(f"{job}: peak memory", memory, f"{small}: {tenth.megabytes:.0f} MB", flat, growth <= MOST_MEMORY)
     table.add(f"{job}: time", seconds, f"{small}: {tenth.seconds:.1f} s", linear, slowing <= MOST_TIME)
-    table.add(f"{job}: longest stall", f"{full.stall:.2f} s", f"{small}: {tenth.stall:.2f} s")
+    table.add(f"{job}: longest stall", full.stall.profile(), f"{small}: {tenth.stall}")
     table.add(f"{job}: in the live log, with the rest counted", f"{full.logged:,}", f"{small}: {tenth.logged:,}")
 
 

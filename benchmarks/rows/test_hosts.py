@@ -29,11 +29,9 @@ def test_hosts(new_crowd, hosts, table, scaled):
 
     jobs = f"{crowd.size} jobs on 3 hosts"
     table.add(f"{jobs}: connections", ", ".join(map(str, connections)), "", "one a host", set(connections) == {1})
-    stalls, met = f"{window.stall:.2f} s; {leaving:.2f} s", max(window.stall, leaving) <= 0.2
-    table.add(f"{jobs}: longest stall as they run; as all end", stalls, "", "0.2 s", met)
-    table.add(
-        f"{jobs}: longest stall as a new triggerer takes all up", f"{arriving:.2f} s", "", "0.2 s", arriving <= 0.2
-    )
+    table.add_stall(f"{jobs}: longest stall as they run", window.stall)
+    table.add_stall(f"{jobs}: longest stall as a new triggerer takes all up", arriving)
+    table.add_stall(f"{jobs}: longest stall as all end at once", leaving)
     table.add(f"{jobs}: the triggerer's CPU", f"{window.cpu:.0%} of a core")
     ends = min(fired, seen)
     table.add(f"{jobs}: ends seen, all at once", f"{ends} in {took:.1f} s", "", "none missed", ends == crowd.size)

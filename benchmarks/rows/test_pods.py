@@ -31,11 +31,15 @@ def test_pods(stack, runner, new_crowd, node, cluster, table, scaled):
     peer = measure(crowd, peers[: scaled(PEERS, least=2)], "is incomplete", requests, scaled(30, least=10))
     idle = measure(crowd, [Idle()] * crowd.size, " starting", requests, scaled(15, least=5))
 
-    def add(measure, show, target="", met=None):
-        others = f"{peer.jobs} of KubernetesJobOperator: {show(peer)}; {idle.jobs:,} idle triggers: {show(idle)}"
-        table.add(f"{crowd.size:,} quiet jobs (simulated): {measure}", show(ours), others, target, met)
+    jobs = f"{crowd.size:,} quiet jobs (simulated)"
 
-    add("longest stall", lambda load: f"{load.window.stall:.2f} s", "0.2 s", ours.window.stall <= 0.2)
+    def others(show):
+        return f"{peer.jobs} of KubernetesJobOperator: {show(peer)}; {idle.jobs:,} idle triggers: {show(idle)}"
+
+    def add(measure, show, target="", met=None):
+        table.add(f"{jobs}: {measure}", show(ours), others(show), target, met)
+
+    table.add_stall(f"{jobs}: longest stall", ours.window.stall, others(lambda load: load.window.stall))
     add("share of a core", lambda load: f"{load.window.cpu:.1%}", "under 20%", ours.window.cpu < 0.2)
     add("of that, the event loop's process", lambda load: f"{load.window.runner:.1%}")
     add("memory for each", lambda load: f"{load.kilobytes:.0f} KB", "under 300 KB", ours.kilobytes < 300)
@@ -43,7 +47,7 @@ def test_pods(stack, runner, new_crowd, node, cluster, table, scaled):
     add("status requests a minute for each", lambda load: f"{load.statuses:.3f}", "a hundredth of the peer's", met)
     add("log streams opened a minute for each", lambda load: f"{load.streams:.3f}")
     add("time for a new triggerer to take all up", lambda load: f"{load.arrival:.0f} s")
-    add("longest stall meanwhile", lambda load: f"{load.arriving:.2f} s", "0.2 s", ours.arriving <= 0.2)
+    table.add_stall(f"{jobs}: longest stall meanwhile", ours.arriving, others(lambda load: load.arriving))
 
 
 def measure(crowd, triggers, sign, requests, seconds, settling=0):

@@ -10,6 +10,8 @@ import time
 
 import pytest
 
+from airflow_zernel.triggers.base import WORKER_EXIT_SECONDS
+from benchmarks.kit.tail import logged_at
 from benchmarks.soak.arenas import SCRIPT, STOP_GRACE, Folder, HostArena, PodArena
 from benchmarks.soak.report import Result
 from tests.support import workspace
@@ -98,6 +100,7 @@ class Soak:
         self._wait(has_trained, f"{steps} steps")
         (self.folder.here / "hold").touch()
         self._wait(lambda: f"-{self.result.healed + 1} is now running" in self.task.log(), "a trigger")
+        time.sleep(max(logged_at(self.task, "trigger ") + WORKER_EXIT_SECONDS - time.time(), 0))  # until it may fire
 
     def suffer(self, fault, node):
         (self.folder.here / "hold").unlink()

@@ -42,6 +42,7 @@ class Airflow:
         scheduler = self.launch("scheduler", "scheduler", "--skip-serve-logs")
         processor = self.launch("dag-processor", "dag-processor")
         self.triggerer.start()
+        self.services = [server, scheduler, processor, self.triggerer]
         scheduler.wait_for(lambda: self.job_ids("SchedulerJob"), "the scheduler")
         processor.wait_for(lambda: self.job_ids("DagProcessorJob"), "the DAG processor")
         server.wait_for(self._answers, "the API server")
