@@ -138,6 +138,8 @@ class Crowd:
         return Window(self.longest_stall(began), *(each / (time.time() - began) for each in used))
 
     def longest_stall(self, since):
+        probe = self._run.task("it", self.size)
+        assert probe.state == "deferred", f"the probe has ended, so no stall would be seen:\n{self.log(self.size)}"
         return stalls.longest(self._stalls, since)
 
     def _task(self, index):

@@ -40,7 +40,7 @@ class Witness:
     """Make it in the loop's thread."""
 
     def __init__(self):
-        self._thread, self._due = threading.current_thread(), time.monotonic()
+        self._thread, self._due = threading.get_ident(), time.monotonic()
         self._places, self._collected = Counter(), 0.0
         gc.callbacks.append(self._time_collection)
         threading.Thread(target=self._sample, daemon=True).start()
@@ -55,7 +55,7 @@ class Witness:
                 print(json.dumps(asdict(Stall(time.time(), late, *spent, place))), file=notes)
 
     def _clocks(self):
-        queued = Path(f"/proc/self/task/{self._thread.native_id}/schedstat").read_text().split()[1]
+        queued = Path("/proc/thread-self/schedstat").read_text().split()[1]
         return time.thread_time(), self._collected, int(queued) / 1e9
 
     def _time_collection(self, phase, _):
@@ -65,7 +65,7 @@ class Witness:
         while True:
             time.sleep(2 * BEAT)
             if time.monotonic() > self._due + NOTICEABLE:
-                self._places[_place(sys._current_frames()[self._thread.ident])] += 1
+                self._places[_place(sys._current_frames()[self._thread])] += 1
 
 
 def _place(frame):
