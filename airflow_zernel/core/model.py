@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -46,6 +47,15 @@ class Model(BaseModel):
         advice = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         # What is given where a secret's name belongs may be the secret.
         return f"{where}: {advice}." if name == "secrets" else f"{where}: {advice} (got {problem['input']!r:.80})."
+
+
+def matching(pattern: str, advice: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(advice)
+        return text
+
+    return AfterValidator(check)
 
 
 def _as_text(value: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from airflow_zernel.agent.launchers import LAUNCHERS
-from airflow_zernel.core.model import Model, Name, Seconds, SecondsOrZero, Text
+from airflow_zernel.core.model import Model, Name, Seconds, SecondsOrZero, Text, matching
 
 # The record holds the spec, and a ConfigMap holds 1 MiB.
 MAX_SPEC_BYTES = 512 * 1024
@@ -38,15 +38,6 @@ Cause = Literal[
     "bad_spec",
     "unknown",
 ]
-
-
-def _matching(pattern: str, advice: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text):
-            raise ValueError(advice)
-        return text
-
-    return AfterValidator(check)
 
 
 def _inside_folder(name: str) -> str:
@@ -85,17 +76,17 @@ def _as_script(value: Any) -> Any:
 
 
 Words = Annotated[list[Text], BeforeValidator(_as_list)]
-EnvName = Annotated[str, _matching(r"[^=\0\s]+", "should be an environment variable's name, without '=' or spaces")]
+EnvName = Annotated[str, matching(r"[^=\0\s]+", "should be an environment variable's name, without '=' or spaces")]
 SecretRef = Annotated[
-    str, _matching(r"var:.+|(conn|k8s):.+/.+", "should be 'conn:CONN_ID/FIELD', 'var:NAME' or 'k8s:SECRET/KEY'")
+    str, matching(r"var:.+|(conn|k8s):.+/.+", "should be 'conn:CONN_ID/FIELD', 'var:NAME' or 'k8s:SECRET/KEY'")
 ]
-NodePath = Annotated[Name, _matching(r"(/|~/|~$).*", "should be an absolute path on the nodes")]
-PathOrUrl = Annotated[Name, _matching(r"(/|~/|[\w+.-]+://).*", "should be an absolute path on the nodes, or a URL")]
+NodePath = Annotated[Name, matching(r"(/|~/|~$).*", "should be an absolute path on the nodes")]
+PathOrUrl = Annotated[Name, matching(r"(/|~/|[\w+.-]+://).*", "should be an absolute path on the nodes, or a URL")]
 
 
 OutcomeRule = Annotated[
     str,
-    _matching(
+    matching(
         r"(condition|status(\.[\w-]+)+)=[^,=]+(,(condition|status(\.[\w-]+)+)=[^,=]+)*",
         "should be like 'condition=Complete' or 'status.phase=Done'",
     ),
@@ -103,7 +94,7 @@ OutcomeRule = Annotated[
 OutcomeRules = Annotated[list[OutcomeRule], Field(min_length=1), BeforeValidator(_one_or_more)]
 PodSelector = Annotated[
     str,
-    _matching(
+    matching(
         r"([\w./-]+=[\w.-]+,)*[\w./-]+=\{name\}(,[\w./-]+=[\w.-]+)*",
         "should be a label selector with {name} for the job's name, such as 'example.com/job={name}'",
     ),
@@ -151,7 +142,7 @@ class Manifest(Model):
 class Spec(Model):
     manifest: Manifest | None = None
     script: Name | None = None
-    module: Annotated[str, _matching(r"[\w.]+", "should be a module's name, such as 'ranker.train'")] | None = None
+    module: Annotated[str, matching(r"[\w.]+", "should be a module's name, such as 'ranker.train'")] | None = None
     command: Annotated[list[Text], Field(min_length=1), BeforeValidator(_as_shell_command)] | None = None
     args: Words = Field(default_factory=list)
     cwd: NodePath | None = None

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from airflow_zernel.core.backend import Backend, Say
 from airflow_zernel.core.errors import BadSpec
-from airflow_zernel.core.model import Model, Name
+from airflow_zernel.core.model import Model, Name, matching
 from airflow_zernel.core.record import Diagnosis
 from airflow_zernel.runtime import onlooker, outcome
 
@@ -20,13 +19,14 @@ def _from_output(value: Any) -> Any:
     return value.get("job", value) if isinstance(value, dict) else value
 
 
-def _check_name(job: str) -> str:
-    if not re.fullmatch(r"[a-z0-9-]+|\w+/[a-z0-9][a-z0-9.-]*", job):
-        raise ValueError("should be the job that a training task returned, as in train.output['job']")
-    return job
-
-
-JobName = Annotated[str, BeforeValidator(_from_output), AfterValidator(_check_name)]
+JobName = Annotated[
+    str,
+    BeforeValidator(_from_output),
+    matching(
+        r"[a-z0-9-]+|\w+/[a-z0-9][a-z0-9.-]*",
+        "should be the job that a training task returned, as in train.output['job']",
+    ),
+]
 
 
 class Question(Model):

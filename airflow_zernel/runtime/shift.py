@@ -36,6 +36,10 @@ if TYPE_CHECKING:
 
 CLEAN_UP_PATIENCE = 600.0
 GLIMPSE_PATIENCE = 30.0
+NO_UPLOAD = (
+    "log_dir: no task follows this job, so only what its nodes still have is uploaded, and only when "
+    "ZernelCancelOperator or `airflow-zernel gc` cleans it up. A path on the nodes gets every line."
+)
 
 
 class Shift:
@@ -99,6 +103,8 @@ class Shift:
             if not (job.record.started or job.record.stop):
                 self._loop.run(submission.launch(job, secrets.resolve(job.record.spec.secrets)))
             if job.record.started and not job.record.spec.wait_for_completion:
+                if job.record.spec.log_url:
+                    self._say(f"WARNING: {NO_UPLOAD}")
                 self._publicity.conclude(job.record)
                 return outcome.summary(job.record)
             self._publicity.show(job.record)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Iterator, Mapping
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
@@ -57,12 +56,13 @@ class ZernelJobSensor(BaseSensorOperator):
         return super().execute(context)
 
     def _defer(self) -> None:
+        from airflow_zernel.triggers.base import sensor_timeout
         from airflow_zernel.triggers.job_sensor import ZernelJobSensorTrigger
 
         with _without_retries():
             question, backend = self._read_arguments()
         trigger = ZernelJobSensorTrigger(question.model_dump(), backend.target)
-        self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=self.timeout))
+        self.defer(trigger=trigger, method_name="execute_complete", timeout=sensor_timeout(self.timeout))
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
         from airflow_zernel.runtime.questions import Answer

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
@@ -50,10 +49,11 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
 
     def execute(self, context: Context) -> Any:
         if self.deferrable:
+            from airflow_zernel.triggers.base import sensor_timeout
             from airflow_zernel.triggers.pod_phase import ZernelPodPhaseTrigger
 
             trigger = ZernelPodPhaseTrigger(self._question().model_dump(), self.conn_id, self.namespace)
-            self.defer(trigger=trigger, method_name="execute_complete", timeout=timedelta(seconds=self.timeout))
+            self.defer(trigger=trigger, method_name="execute_complete", timeout=sensor_timeout(self.timeout))
         return super().execute(context)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:

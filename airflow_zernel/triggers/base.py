@@ -7,6 +7,7 @@ import inspect
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator
+from datetime import timedelta
 from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
@@ -16,6 +17,11 @@ from airflow_zernel.triggers import logpipe
 # The worker that deferred the task is still on its way out. If the scheduler hears of that exit after it has queued the
 # task again, it fails the task, and nothing tells a trigger when it has heard.
 WORKER_EXIT_SECONDS = 10.0
+
+
+def sensor_timeout(seconds: float) -> timedelta:
+    """Never so short that it could pass while an answer is being held back."""
+    return timedelta(seconds=max(seconds, 3 * WORKER_EXIT_SECONDS))
 
 
 class OnceTrigger(BaseTrigger):

@@ -6,9 +6,10 @@ import asyncio
 import contextlib
 import socket
 import time
+from collections.abc import AsyncIterator
 from typing import Any
 
-from airflow.triggers.base import BaseTrigger
+from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec, Refused, Superseded, ZernelError
@@ -47,7 +48,17 @@ class ZernelJobTrigger(OnceTrigger):
         self._opening: asyncio.Task[Job] | None = None
         self._backend: Backend | None = None
         self._log_file: LogFile | None = None
-        self._killed = False
+        self._is_shutdown = False
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        try:
+            async for event in super().run():
+                yield event
+        except asyncio.CancelledError as error:
+            # From Airflow 3.3, only a shutdown cancels with no message. `on_kill` is meant to say the same, but is
+            # skipped if the cancellation is repeated at the wrong moment.
+            self._is_shutdown = hasattr(BaseTrigger, "on_kill") and not error.args
+            raise
 
     async def _wait_for_event(self) -> dict[str, Any]:
         event, is_last = {}, True
@@ -72,10 +83,6 @@ class ZernelJobTrigger(OnceTrigger):
         if not is_last:
             await self._log_file.set_aside()
         return event
-
-    async def on_kill(self) -> None:
-        """From Airflow 3.3. It rules out a shutdown, but is also called when another triggerer has taken over."""
-        self._killed = True
 
     async def cleanup(self) -> None:
         """Runs on every exit, and unlike `on_kill` has no time limit."""
@@ -121,7 +128,7 @@ class ZernelJobTrigger(OnceTrigger):
 
     async def _leave(self) -> None:
         try:
-            if self._opening and not self._fired and (self._killed or not hasattr(BaseTrigger, "on_kill")):
+            if self._opening and not self._fired and not self._is_shutdown:
                 await asyncio.wait_for(self._stop_if_unwanted(self._opening), STOP_PATIENCE)
         except Superseded:
             pass

@@ -1,9 +1,12 @@
 """What processes use."""
 
-from contextlib import suppress
+import os
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+
+from tests.support import bed
 
 
 def cpu_seconds(pids):
@@ -23,6 +26,29 @@ def peak_memory(process):
 
 def forget_peak_memory(process):
     Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+
+
+def init_of(host):
+    """The process that all of a host's others descend from."""
+    return with_argument(f"{bed.state()}/ssh/{host}/sshd_config")[0].parent()
+
+
+@contextmanager
+def on_one_core(roots):
+    """Keep these processes and their descendants off the other cores, as if those were another machine's."""
+    roots, cores = list(roots), psutil.Process().cpu_affinity()
+
+    def allow(cores):
+        for process in (each for root in roots for each in (root, *root.children(recursive=True))):
+            with suppress(psutil.NoSuchProcess, ProcessLookupError):
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, cores)
+
+    allow(cores[-1:])
+    try:
+        yield
+    finally:
+        allow(cores)
 
 
 def with_argument(text):

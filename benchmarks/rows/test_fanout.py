@@ -6,8 +6,7 @@ from statistics import median
 
 from benchmarks.kit.dags import OURS, on_hosts, write_dag
 from benchmarks.kit.table import beside, spread
-from benchmarks.kit.usage import with_argument
-from tests.support import bed
+from benchmarks.kit.usage import init_of
 from tests.support.waiting import wait_until
 
 
@@ -36,7 +35,7 @@ def less_the_hosts(clocks):
 
 def submissions(airflow, hosts, count, repeats, folder):
     """What `execute` took by each clock. With `wait_for_completion=False` it returns once every node is started."""
-    servers = [with_argument(f"{bed.state()}/ssh/{name}/sshd_config")[0].parent() for name in hosts.names[:count]]
+    servers = [init_of(name) for name in hosts.names[:count]]
     arguments = {"command": ["true"], "nodes": count, "wait_for_completion": False, **on_hosts(hosts, count)}
     dag = write_dag(airflow, OURS, arguments, stopwatch=[str(folder), [each.pid for each in servers]])
 

@@ -4,6 +4,7 @@ import fcntl
 import time
 
 from benchmarks.kit.dags import on_hosts
+from benchmarks.kit.usage import init_of, on_one_core
 from tests.support.counting import logins
 
 
@@ -19,8 +20,10 @@ def test_hosts(new_crowd, hosts, table, scaled):
         crowd.defer(triggers, until="is now running")
         arriving = crowd.longest_stall(began)
         window = crowd.observe(scaled(30, least=5))
-        released = time.time()
-    fired = crowd.wait_for_events(crowd.size, timeout=180)
+        with on_one_core(map(init_of, names)):
+            released = time.time()
+            fcntl.flock(gate, fcntl.LOCK_UN)
+            fired = crowd.wait_for_events(crowd.size, timeout=240)
     took, leaving = time.time() - released, crowd.longest_stall(released)
     if fired == crowd.size:
         crowd.wait_for_logs("Trigger fired event", range(crowd.size))  # the log can trail the event

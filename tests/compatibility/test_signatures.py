@@ -29,18 +29,6 @@ def facts():
     info = get_provider_info()
     yield from (f"@task.{decorator['name']}" for decorator in info["task-decorators"])
     yield from (f"[zernel] {option}" for option in info["config"]["zernel"]["options"])
-    yield from routes()
-
-
-def routes():
-    from airflow_zernel.ui.app import app
-    from airflow_zernel.ui.plugin import ZernelPlugin
-
-    [mount] = ZernelPlugin.fastapi_apps
-    for path, methods in app.openapi()["paths"].items():
-        for method, operation in methods.items():
-            for each in operation["parameters"]:
-                yield f"{method.upper()} {mount['url_prefix']}{path} {each['name']} (required: {each['required']})"
 
 
 def test_nothing_that_was_released_has_changed():

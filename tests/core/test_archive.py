@@ -61,3 +61,15 @@ def test_what_a_store_refused_for_a_while_goes_up_later(record, tmp_path, monkey
 
     assert asyncio.run(run())
     assert (obstacle / "1-node-0.log").read_text() == "[rank 0] 0\n[rank 0] 1\n"
+
+
+def test_a_watcher_that_comes_late_does_not_replace_the_whole_log_with_its_end(record, tmp_path):
+    async def run():
+        for lines in (batch(0, 100), batch(97, 3)):
+            archive = await feed(Archive(record, UPath, print), lines)
+            assert await archive.close()
+            await archive.discard_parts()
+
+    asyncio.run(run())
+    [whole] = (tmp_path / TASK.slot).iterdir()
+    assert whole.read_text().splitlines() == [f"[rank 0] {n}" for n in range(100)]

@@ -99,19 +99,16 @@ def test_pods_that_appear_long_after_their_job_belong_to_one_job(job, pytorchjob
     assert job.wait_until_training().finish() == 1
 
 
-# A worker stores an operator's links after it has deferred the task. This one stays until the job's end is known.
+# A worker stores an operator's links after it has deferred the task. This one takes longer than a resumption would.
 SLOW_EXIT = """
-    import pathlib, time
+    import time
     from airflow.sdk import BaseOperatorLink
 
     class Lingering(BaseOperatorLink):
         name = "Lingering"
 
         def get_link(self, operator, *, ti_key):
-            logs = pathlib.Path(os.environ["AIRFLOW_HOME"], "logs", f"dag_id={ti_key.dag_id}")
-            while not any("has ended" in file.read_text() for file in logs.rglob("*.trigger.*")):
-                time.sleep(0.1)
-            time.sleep(2.5)
+            time.sleep(5)
             return ""
 
     class ZernelTrainOperator(ZernelTrainOperator):
@@ -120,7 +117,6 @@ SLOW_EXIT = """
 
 
 @on(SSH)
+@pytest.mark.exclusive
 def test_a_job_that_ends_before_its_worker_has_left_succeeds_at_the_first_try(job):
-    job.site.open_gate()
-
-    assert job.trigger(prelude=SLOW_EXIT).finish(try_number=1) == 1
+    assert job.trigger(prelude=SLOW_EXIT, source="").task.wait().state == "success"

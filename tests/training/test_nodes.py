@@ -11,6 +11,7 @@ import pytest
 from airflow_zernel.runtime.connections import targets
 from tests.support.commands import run_command
 from tests.support.sites import SSH, on
+from tests.ui.test_sensor import cancel, sense
 
 ALL_REDUCE = """
     import os, sys, time
@@ -172,3 +173,13 @@ def test_a_checkpoint_dir_stays_one_word_in_a_shell_line(runner, site, tmp_path)
     folder = tmp_path / "my run (2)"
     assert runner.run(command="echo saved >{checkpoint_dir}/model", checkpoint_dir=folder, **site.arguments()).value
     assert (folder / "model").read_text() == "saved\n"
+
+
+def test_a_job_that_nobody_follows_warns_that_its_log_goes_up_only_with_the_clean_up(runner, site, tmp_path):
+    options = {"log_dir": f"file://{tmp_path}/logs", "wait_for_completion": False, **site.arguments()}
+    task = runner.run(command="echo hello", **options)
+    assert "log_dir: no task follows this job" in task.log
+
+    assert sense(runner, job=task.value["job"], target=site.target()).value["state"] == "succeeded"
+    assert cancel(runner, job=task.value["job"], target=site.target()).value["state"] == "succeeded"
+    assert "hello" in (tmp_path / "logs" / task.value["job"] / "1-node-0.log").read_text()

@@ -17,7 +17,7 @@ PART = f"{PREFIX}part"  # of a ConfigMap: record, code or plan
 EXPIRES = f"{PREFIX}expires"  # of a finished record, in Unix time
 
 DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
-LABEL_WORD = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
+LABEL_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _GENERATION_IN_NAME = re.compile(r".*-([0-9a-f]{16}-\d+)(?:-|$)")
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from airflow_zernel.core.record import Mark, Record
 PART_BYTES = 8 * 1024 * 1024
 PART_SECONDS = 300.0
 UNSAVED_BYTES = 8 * PART_BYTES
+DRAFT = ".draft"
 
 # Turns a URL into something with `pathlib.Path`'s methods. It, and they, may block.
 Storage = Callable[[str], Any]
@@ -90,30 +92,43 @@ class Archive:
             return False
         return True
 
+    def _folder(self) -> Any:
+        return self._storage(f"{self._url}/{self._generation}-parts")
+
     def _upload(self, parts: list[_Part]) -> None:
-        folder = self._storage(f"{self._url}/{self._generation}-parts")
+        folder = self._folder()
         folder.mkdir(parents=True, exist_ok=True)
         for part in parts:
             (folder / f"{part.name}.{part.end}").write_bytes(bytes(part.text))
 
     def _join(self) -> None:
-        folder = self._storage(f"{self._url}/{self._generation}-parts")
-        parts = sorted(folder.iterdir(), key=lambda part: part.name) if folder.exists() else []
+        """A watcher that comes late finds the parts gone, or going. What it makes of the rest must replace nothing."""
+        folder = self._folder()
+        found = folder.iterdir() if folder.exists() else []
+        parts = sorted((part for part in found if part.suffix != DRAFT), key=lambda part: part.name)
         for node, own in itertools.groupby(parts, key=lambda part: part.name.partition(".")[0]):
+            draft = folder / f"{uuid.uuid4().hex}{DRAFT}"
+            with draft.open("wb") as sink:
+                size = sum(map(sink.write, _pieces(node, own)))
             whole = self._storage(f"{self._url}/{self._generation}-node-{node}.log")
-            written: dict[str, int] = {}
-            with whole.open("wb") as sink:
-                for part in own:
-                    _, stream, first, end = part.name.split(".")
-                    ahead = written.get(stream, 0) - int(first)
-                    if ahead < 0:
-                        sink.write(f"[node {node}] ... {-ahead} lines did not reach Airflow.\n".encode())
-                    sink.write(part.read_bytes().split(b"\n", max(ahead, 0))[-1])
-                    written[stream] = max(written.get(stream, 0), int(end))
+            if not whole.exists() or whole.stat().st_size < size:
+                folder.fs.mv(draft.path, whole.path)
 
     async def discard_parts(self) -> None:
         """Only once the generation's end is recorded: until then, another watcher may have to join them again."""
-        await self._store(lambda: _remove_tree(self._storage(f"{self._url}/{self._generation}-parts")))
+        await self._store(lambda: _remove_tree(self._folder()))
+
+
+def _pieces(node: str, parts: Iterable[Any]) -> Iterator[bytes]:
+    """A node's lines, each once, with the gaps counted."""
+    written: dict[str, int] = {}
+    for part in parts:
+        _, stream, first, end = part.name.split(".")
+        ahead = written.get(stream, 0) - int(first)
+        if ahead < 0:
+            yield f"[node {node}] ... {-ahead} lines did not reach Airflow.\n".encode()
+        yield part.read_bytes().split(b"\n", max(ahead, 0))[-1]
+        written[stream] = max(written.get(stream, 0), int(end))
 
 
 def _remove_tree(folder: Any) -> None:

@@ -15,19 +15,10 @@ from airflow_zernel.backends.kubernetes.building.template import read_template
 from airflow_zernel.backends.kubernetes.building.volumes import parse_volume
 from airflow_zernel.backends.kubernetes.names import DNS_NAME, LABEL_WORD, PREFIX
 from airflow_zernel.core.errors import BadSpec
-from airflow_zernel.core.model import Model, Name, Seconds, Text
+from airflow_zernel.core.model import Model, Name, Seconds, Text, matching
 
 # A task adds to the connection's defaults for these, entry by entry. For all others, its value replaces the default.
 ADDED_TO_DEFAULTS = ("annotations", "extra_resources", "labels", "node_selector", "volumes")
-
-
-def _like(pattern: str, advice: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(advice)
-        return text
-
-    return AfterValidator(check)
 
 
 def _short_for(expand: Callable[[Any], Any]) -> BeforeValidator:
@@ -63,16 +54,19 @@ def _at_least_a_megabyte(quantity: str) -> str:
     return quantity
 
 
-ObjectName = Annotated[Name, _like(DNS_NAME, "should be a Kubernetes name: lower-case letters, digits, '-' and '.'")]
-Key = Annotated[str, _like(f"({DNS_NAME}/)?{LABEL_WORD}", "should be a key such as 'team' or 'example.com/team'")]
+ObjectName = Annotated[Name, matching(DNS_NAME, "should be a Kubernetes name: lower-case letters, digits, '-' and '.'")]
+Key = Annotated[str, matching(f"({DNS_NAME}/)?{LABEL_WORD}", "should be a key such as 'team' or 'example.com/team'")]
 OwnKey = Annotated[Key, AfterValidator(_not_ours)]
 Value = Annotated[Text, BeforeValidator(_as_flag)]
-LabelValue = Annotated[Value, _like(f"({LABEL_WORD})?", "should be at most 63 letters, digits, '-', '_' and '.'")]
+LabelValue = Annotated[Value, matching(f"({LABEL_WORD})?", "should be at most 63 letters, digits, '-', '_' and '.'")]
 Quantity = Annotated[
-    Text, _like(r"(\d+\.?\d*|\.\d+)([KMGTPE]i|[mkMGTPE]|[eE]\d+)?", "should be a quantity such as 4, '500m' or '64Gi'")
+    Text,
+    matching(
+        r"(?a)(\d+\.?\d*|\.\d+)([KMGTPE]i|[mkMGTPE]|[eE]\d+)?", "should be a quantity such as 4, '500m' or '64Gi'"
+    ),
 ]
 Size = Annotated[Quantity, AfterValidator(_at_least_a_megabyte)]
-MountPath = Annotated[Name, _like(r"/(?!zernel(/|$)).+", "should be an absolute path in the pod, outside /zernel")]
+MountPath = Annotated[Name, matching(r"/(?!zernel(/|$)).+", "should be an absolute path in the pod, outside /zernel")]
 AsList = BeforeValidator(_as_list)
 Both = _short_for(lambda amount: {"request": amount, "limit": amount})
 
