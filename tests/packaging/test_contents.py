@@ -13,7 +13,7 @@ from tests.support.commands import run_command
 from tests.support.workspace import CHECKOUT
 
 DISTRIBUTIONS = {"yaml": "pyyaml"}  # where the name differs from the module's
-AIRFLOW = {"apache-airflow", "apache-airflow-providers-cncf-kubernetes"}
+AIRFLOW = {"apache-airflow", "apache-airflow-core", "apache-airflow-providers-cncf-kubernetes"}
 
 
 def tracked(project, *paths):

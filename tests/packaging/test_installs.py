@@ -38,14 +38,14 @@ for step in range(1, 41):
     training.report(step=step, loss=(slope - 3) ** 2)
 training.result(slope=slope)
 """
+UV = [shutil.which("uv") or CHECKOUT / ".venv/bin/uv", "--system-certs"]
 
 
 def install(requirement, folder):
-    uv = [shutil.which("uv") or CHECKOUT / ".venv/bin/uv", "--system-certs"]
     pins = os.environ.get("ZERNEL_CONSTRAINTS")
     limits = ["--constraints", pins, "--build-constraints", pins] if pins else []
-    run_command(*uv, "venv", "--python", os.environ.get("PYTHON", sys.executable), folder)
-    run_command(*uv, "pip", "install", "--python", folder, *limits, requirement, cwd=CHECKOUT, timeout=480)
+    run_command(*UV, "venv", "--python", os.environ.get("PYTHON", sys.executable), folder)
+    run_command(*UV, "pip", "install", "--python", folder, *limits, requirement, cwd=CHECKOUT, timeout=480)
 
 
 def files(package):
@@ -72,3 +72,12 @@ def test_it_installs_whole_and_trains(form, built, project, tmp_path):
     value = json.loads((tmp_path / "value.json").read_text())
     assert (value["state"], value["nodes"], value["result"]) == ("succeeded", 2, {"slope": pytest.approx(3)})
     assert value["metrics"]["loss"] < 1e-9
+
+
+@pytest.mark.parametrize("extra", ["", "[example]", "[test]"])
+def test_an_install_with_no_pins_gets_the_newest_airflow(extra):
+    def airflow_for(requirement):
+        pins = run_command(*UV, "pip", "compile", "-", input=requirement, cwd=CHECKOUT, timeout=240).stdout.split()
+        return next(pin for pin in pins if pin.startswith("apache-airflow=="))
+
+    assert airflow_for(f".{extra}") == airflow_for("apache-airflow<3.4")

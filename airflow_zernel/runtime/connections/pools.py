@@ -36,8 +36,10 @@ def _jump(conn_id: str, known_hosts: str | None) -> SSHRoute:
 
 
 def _hosts(connection: Connection, lead: str) -> list[str]:
+    if not connection.host:
+        raise BadSpec(f"{lead} the connection {connection.conn_id} names no host.")
     try:
-        return expand_hosts(connection.host or "")
+        return expand_hosts(connection.host)
     except ValueError as error:
         raise BadSpec(f"{lead} the host field of the connection {connection.conn_id} is of no use: {error}.") from None
 
