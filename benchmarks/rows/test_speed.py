@@ -1,5 +1,6 @@
 """The speed of training that prints 1,000 lines a second, under the agent and under bare torchrun."""
 
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from benchmarks.kit.dags import folder_with, on_hosts
@@ -11,32 +12,33 @@ from tests.support.waiting import wait_until
 
 def test_speed(runner, hosts, table, scaled):
     folder, seconds = folder_with(hosts, "noisy.py"), scaled(5, least=2)
-    script = f"{folder.there}/noisy.py"
-    bare, ours, agents, shims = [], [], [], []
+    script, torchrun = f"{folder.there}/noisy.py", bed.TRAIN_PYTHON.with_name("torchrun")
 
-    def speed(name):
-        return float((folder.here / f"{name}.speed").read_text())
-
-    for _ in range(scaled(5)):
-        torchrun = bed.TRAIN_PYTHON.with_name("torchrun")
-        hosts.run(hosts.names[0], f"{torchrun} --master_port=29777 {script} bare {seconds} >bare.log")
-        bare.append(speed("bare"))
-
-        task = runner.start(script=script, args=["ours", seconds], **on_hosts(hosts, 1))
-        shim = wait_until(lambda: with_argument(f"{script} ours"), "the script to start")[0].parent()
-        agent = next(each for each in shim.parents() if each.cmdline()[2:3] == ["run"])
-        peaks = wait_for_peaks(task, agent, shim)
-        assert task.value["state"] == "succeeded"
+    def race(name, side):
+        """Our speed, the bare one, and the peak memory of the agent and of the shim."""
+        with ThreadPoolExecutor() as pool:
+            command = f"{torchrun} --master_port=29777 {script} {name} {1 - side} {seconds} >bare.log"
+            by_hand = pool.submit(hosts.run, hosts.names[0], command)
+            task = runner.start(script=script, args=[name, side, seconds], **on_hosts(hosts, 1))
+            peaks = wait_for_peaks(task, *agent_and_shim(f"{script} {name} {side}"))
+            assert task.value["state"] == "succeeded"
+            by_hand.result()
         assert task.log.count("] step ") >= 1000 * seconds, "lines were left out"
-        ours.append(speed("ours"))
-        agents.append(peaks[0] / 1e6)
-        shims.append(peaks[1] / 1e6)
+        speeds = (float((folder.here / f"{name}.speed-{each}").read_text()) for each in (side, 1 - side))
+        return *speeds, *(peak / 1e6 for peak in peaks)
 
-    share = median(ours) / median(bare)
-    figure, peer = f"{spread(ours, 'steps/s', 0)}: {share:.1%}", beside({"torchrun": bare}, "steps/s", 0)
-    table.add("Training speed at 1,000 lines a second", figure, peer, "98% of bare", share >= 0.98)
+    ours, bare, agents, shims = zip(*(race(f"pair{n}", n % 2) for n in range(scaled(7))), strict=True)
+    shares = [100 * one / other for one, other in zip(ours, bare, strict=True)]
+    title, peer = "Training speed at 1,000 lines a second", beside({"torchrun": bare}, "steps/s", 0)
+    table.add(title, spread(ours, "steps/s", 0), peer)
+    table.add(f"{title}, pair by pair", spread(shares, "%", 1), "", "98% of bare", median(shares) >= 98)
     table.add("The agent's peak memory", spread(agents, "MB", 1), "", "under 25 MB", max(agents) < 25)
     table.add("Peak memory of the shim beside each rank", spread(shims, "MB", 1))
+
+
+def agent_and_shim(command):
+    shim = wait_until(lambda: with_argument(command), "the script to start")[0].parent()
+    return next(each for each in shim.parents() if each.cmdline()[2:3] == ["run"]), shim
 
 
 def wait_for_peaks(task, *processes):
