@@ -55,9 +55,11 @@ def test_node_0_loses_power_and_is_cleaned_before_it_is_used_again(site, hosts, 
     assert first == second >= 5
 
     hosts.power_on("gpu1")
+    wait_until(lambda: hosts.processes("gpu1", "runpy.run_path"), "the task to reach gpu1 again")
     hosts.power_off("gpu3")
     hosts.power_on("gpu3")
     task.wait_for_log("restart 2 saved")
+    assert "node_lost (gpu3)" in task.log
     assert len(hosts.console("gpu1", f"ls {site.state_dir}/jobs/*").stdout.split()) == 1
     assert sorted(placements(task)[-1].split(", ")) == ["gpu1", "gpu2"]
     site.open_gate()

@@ -66,7 +66,8 @@ def pytest_runtest_makereport(item, call):
     if report.failed and call.when == "call":
         item.stash[FAILED] = True
         try:
-            report.sections += reports.sections(*(_fixture(item, name) for name in ("airflow", "cluster", "namespace")))
+            used = (_fixture(item, name) for name in ("airflow", "runner", "cluster", "namespace"))
+            report.sections += reports.sections(*used)
         except Exception as error:
             report.sections.append(("no further logs", repr(error)))
     return report

@@ -3,11 +3,13 @@
 from tests.support.daemons import Daemon
 
 
-def sections(airflow, cluster, namespace):
+def sections(airflow, runner, cluster, namespace):
     """Yield (title, text) for the parts that the test used; any of them may be None."""
     for run in airflow.runs if airflow else []:
         for task in run.tasks():
             yield f"log of {task} ({task.state})", _tail(task.log(), 80)
+    for attempt in runner.tries if runner else []:
+        yield f"log of try {attempt.try_number} of run {attempt.run_id}", _tail(attempt.log, 80)
     if namespace:
         yield f"namespace {namespace}", cluster.kubectl("get", "pods,events", "-n", namespace, check=False).stdout
         for pod in cluster.list("Pod", namespace):
