@@ -35,8 +35,6 @@ STATE_INTERVAL, STATE_SPACING = 10.0, 0.5
 STOP_PATIENCE = 3600.0
 
 _asking = Gate(1)
-# Fetching a connection holds one of the event loop's few threads, which Airflow needs to pass on any trigger's event.
-_connecting = Gate(3)
 
 
 class ZernelJobTrigger(OnceTrigger):
@@ -89,8 +87,7 @@ class ZernelJobTrigger(OnceTrigger):
         await see_through(self._leave())
 
     async def _open(self) -> Job:
-        async with _connecting.passage():
-            self._backend = await targets.abackend_for(self.target)
+        self._backend = await targets.abackend_for(self.target)
         return await Job.open(self._backend, self.slot, Attempt(**self.owner), say_to(self.log))
 
     async def _follow(self, job: Job) -> None:

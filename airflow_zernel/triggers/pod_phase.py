@@ -5,9 +5,8 @@ from __future__ import annotations
 import socket
 from typing import TYPE_CHECKING, Any
 
-from asgiref.sync import sync_to_async
-
 from airflow_zernel.core.errors import BadSpec, Refused
+from airflow_zernel.runtime.connections import fetches
 from airflow_zernel.triggers.base import OnceTrigger
 
 if TYPE_CHECKING:
@@ -29,8 +28,7 @@ class ZernelPodPhaseTrigger(OnceTrigger):
         return event
 
     async def _wait(self) -> dict[str, Any]:
-        # The client library takes seconds to import, and a connection can be fetched only from asgiref's threads.
-        backend = await sync_to_async(self._backend, thread_sensitive=False)()
+        backend = await fetches.in_turn(self._backend)
         from airflow_zernel.backends.kubernetes.watching import phases
 
         try:
@@ -41,7 +39,8 @@ class ZernelPodPhaseTrigger(OnceTrigger):
             await backend.close()
         return answer._asdict()
 
-    def _backend(self) -> KubernetesBackend:
-        from airflow_zernel.runtime.connections.clusters import Cluster
+    def _backend(self, asked_at: float) -> KubernetesBackend:
+        """This blocks: the client library takes seconds to import."""
+        from airflow_zernel.runtime.connections.clusters import fetch_cluster
 
-        return Cluster(self.conn_id).place(self.namespace)
+        return fetch_cluster(self.conn_id, asked_at=asked_at).place(self.namespace)

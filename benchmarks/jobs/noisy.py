@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-TURN = 0.5
+TURN = 0.1
 
 name, side, seconds = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
 os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
@@ -49,7 +49,7 @@ def train(seconds):
 
 
 train(1)
-first, speeds = meet("warm") + TURN, []
+first, speeds = meet("warm") + 0.5, []
 for turn in range(side, 2 * round(seconds / TURN), 2):
     time.sleep(max(first + turn * TURN - time.time(), 0))
     speeds.append(train(TURN))

@@ -17,12 +17,14 @@ from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.job import Job
 from airflow_zernel.runtime import drafts
 from airflow_zernel.triggers.job import ZernelJobTrigger
+from airflow_zernel.ui import KEY_PREFIX
 from benchmarks.kit import stalls
 from benchmarks.kit.probes import Pulse
 from tests.support import workspace
 from tests.support.waiting import wait_until
 
 AT_ONCE = 8
+OWNER = Attempt(id="benchmark", try_number=1, max_tries=0)
 DEFER = """
     WITH new AS (INSERT INTO trigger (classpath, kwargs, created_date) VALUES (:classpath, :kwargs, now()) RETURNING id)
     UPDATE task_instance SET state = 'deferred', try_number = 1, trigger_id = new.id
@@ -60,8 +62,7 @@ class Crowd:
     def start_jobs(self, arguments, hosts=None):
         """Return their triggers. `hosts` are given to the jobs in turn."""
         operator = ZernelTrainOperator(task_id="it", dag=DAG(self._run.dag_id), **arguments)
-        owner = Attempt(id="benchmark", try_number=1, max_tries=0)
-        draft = drafts.draw_up(operator, {}, self._task(0), owner, workspace.folder("scratch"), print)
+        draft = drafts.draw_up(operator, {}, self._task(0), OWNER, workspace.folder("scratch"), print)
         self._backend = draft.backend
 
         async def start(index):
@@ -72,7 +73,7 @@ class Crowd:
             return job.record
 
         self._records = self._for_each(start, range(self.size))
-        return [ZernelJobTrigger(each.slot, each.target, owner.model_dump()) for each in self._records]
+        return [ZernelJobTrigger(each.slot, each.target, OWNER.model_dump()) for each in self._records]
 
     def states(self):
         """Of the jobs, by their records."""
@@ -103,6 +104,15 @@ class Crowd:
             return not waiting
 
         wait_until(all_have_it, lambda: f"{len(waiting)} triggers, such as:\n{self.log(waiting[-1])}", 900, 0.5)
+
+    def wait_for_tabs(self):
+        """Until the Training tab of each has something to show."""
+        query = "SELECT 1 FROM xcom WHERE run_id = :run AND key = :key"
+
+        def all_show():
+            return len(self._airflow.sql(query, run=self._run.run_id, key=KEY_PREFIX + OWNER.id)) >= self.size
+
+        wait_until(all_show, "every Training tab", 900, 2)
 
     def wait_for_events(self, count, timeout):
         """Return how many triggers have fired."""

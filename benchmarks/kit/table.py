@@ -11,6 +11,8 @@ from tabulate import tabulate
 
 PACKAGES = ("apache-airflow", "apache-airflow-providers-cncf-kubernetes", "apache-airflow-providers-ssh")
 LONGEST_STALL = 0.2
+UNDECIDED = "undecided"
+VERDICTS = {True: "met", False: "**missed**", UNDECIDED: "too close to call", None: ""}
 
 
 class Table:
@@ -19,7 +21,7 @@ class Table:
 
     def add(self, measure, ours, beside="", target="", met=None):
         """With no `met`, the figure only explains another."""
-        self.rows.append([measure, ours, beside, target, {True: "met", False: "**missed**", None: ""}[met]])
+        self.rows.append([measure, ours, beside, target, VERDICTS[met]])
         say(" | ".join(self.rows[-1]))
 
     def add_stall(self, measure, stall, beside=""):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from operator import itemgetter
 from statistics import median
 
 from benchmarks.kit.dags import OURS, on_hosts, write_dag
@@ -15,15 +16,12 @@ def test_fanout(stack, hosts, table, scaled, tmp_path):
     assert len(hosts.names) >= many, f"this needs a bed with TESTBED_HOSTS={many}"
     few, most = (submissions(stack, hosts, count, repeats, tmp_path) for count in (2, many))
 
-    net_few, net_most = list(map(less_the_hosts, few)), list(map(less_the_hosts, most))
-    ratio = median(net_most) / median(net_few)
-    figure, two = f"{spread(net_most)}: {ratio:.1f} times", beside({"2 hosts": net_few})
-    table.add(f"Submitting to {many} hosts, less their CPU time", figure, two, "3 times", ratio <= 3)
-    for clock, name in {
-        "wall": "on the clock",
-        "own": "the worker's CPU time",
-        "others": "the hosts' CPU time",
-    }.items():
+    for name, read in {"less their CPU time": less_the_hosts, "the worker's CPU time": itemgetter("own")}.items():
+        of_few, of_most = list(map(read, few)), list(map(read, most))
+        ratio = median(of_most) / median(of_few)
+        figure, two = f"{spread(of_most)}: {ratio:.1f} times", beside({"2 hosts": of_few})
+        table.add(f"Submitting to {many} hosts, {name}", figure, two, "3 times", ratio <= 3)
+    for clock, name in {"wall": "on the clock", "others": "the hosts' CPU time"}.items():
         two = beside({"2 hosts": [each[clock] for each in few]})
         table.add(f"Submitting to {many} hosts, {name}", spread([each[clock] for each in most]), two)
 

@@ -6,7 +6,7 @@ from collections import Counter, namedtuple
 from benchmarks.kit.table import say
 from tests.support.counting import ApiRequests
 
-Load = namedtuple("Load", "jobs window arrival arriving kilobytes statuses streams")
+Load = namedtuple("Load", "jobs window arrival tabs arriving kilobytes statuses streams")
 LOG = "get pods/log"
 # A new log stream that has fallen silent is opened once more, after 15 s.
 SETTLING = 20
@@ -26,7 +26,7 @@ def test_pods(stack, runner, new_crowd, node, cluster, table, scaled):
     names = node.wait_for_jobs(namespace, crowd.size)
     peers = [KubernetesJobTrigger(name, namespace, [], namespace, "base", None, requests.conn_id) for name in names]
 
-    ours = measure(crowd, triggers, "is now running", requests, scaled(60, least=10), scaled(SETTLING))
+    ours = measure(crowd, triggers, "is now running", requests, scaled(60, least=10), is_ours=True)
     assert not crowd.wait_for_events(0, timeout=0), crowd.log(0)
     peer = measure(crowd, peers[: scaled(PEERS, least=2)], "is incomplete", requests, scaled(30, least=10))
     idle = measure(crowd, [Idle()] * crowd.size, " starting", requests, scaled(15, least=5))
@@ -46,24 +46,28 @@ def test_pods(stack, runner, new_crowd, node, cluster, table, scaled):
     met = ours.statuses <= peer.statuses / 100
     add("status requests a minute for each", lambda load: f"{load.statuses:.3f}", "a hundredth of the peer's", met)
     add("log streams opened a minute for each", lambda load: f"{load.streams:.3f}")
-    add("time for a new triggerer to take all up", lambda load: f"{load.arrival:.0f} s")
+    add("time until a new triggerer follows all", lambda load: f"{load.arrival:.0f} s")
+    table.add(f"{jobs}: time until every Training tab shows its job", f"{ours.tabs:.0f} s")
     table.add_stall(f"{jobs}: longest stall meanwhile", ours.arriving, others(lambda load: load.arriving))
 
 
-def measure(crowd, triggers, sign, requests, seconds, settling=0):
+def measure(crowd, triggers, sign, requests, seconds, is_ours=False):
     """The first trigger goes ahead, so that what it imports does not count as the memory of each."""
     crowd.renew_triggerer()
     crowd.defer(triggers[:1], until=sign)
     before, began = crowd.memory(), time.time()
     crowd.defer(triggers[1:], first=1, until=sign)
-    arrival, arriving = time.time() - began, crowd.longest_stall(began)
-    time.sleep(settling)
+    arrival = time.time() - began
+    if is_ours:
+        crowd.wait_for_tabs()
+    tabs, arriving = time.time() - began, crowd.longest_stall(began)
+    time.sleep(SETTLING if is_ours else 0)
 
     requests.take()
     window = crowd.observe(seconds)
     made = requests.take()
     rates = Counter({name: count * 60 / seconds / len(triggers) for name, count in made.items()})
     kilobytes, streams = (crowd.memory() - before) / 1000 / (len(triggers) - 1), rates.pop(LOG, 0)
-    load = Load(len(triggers), window, arrival, arriving, kilobytes, rates.total(), streams)
+    load = Load(len(triggers), window, arrival, tabs, arriving, kilobytes, rates.total(), streams)
     say(f"{type(triggers[0]).__name__}: {load}; requests in {seconds} s: {dict(made)}")
     return load

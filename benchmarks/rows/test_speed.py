@@ -1,17 +1,17 @@
 """The speed of training that prints 1,000 lines a second, under the agent and under bare torchrun."""
 
 from concurrent.futures import ThreadPoolExecutor
-from statistics import median
+from statistics import mean, stdev
 
 from benchmarks.kit.dags import folder_with, on_hosts
-from benchmarks.kit.table import beside, spread
+from benchmarks.kit.table import UNDECIDED, beside, spread
 from benchmarks.kit.usage import peak_memory, with_argument
 from tests.support import bed
 from tests.support.waiting import wait_until
 
 
 def test_speed(runner, hosts, table, scaled):
-    folder, seconds = folder_with(hosts, "noisy.py"), scaled(5, least=2)
+    folder, seconds = folder_with(hosts, "noisy.py"), scaled(8, least=2)
     script, torchrun = f"{folder.there}/noisy.py", bed.TRAIN_PYTHON.with_name("torchrun")
 
     def race(name, side):
@@ -27,11 +27,15 @@ def test_speed(runner, hosts, table, scaled):
         speeds = (float((folder.here / f"{name}.speed-{each}").read_text()) for each in (side, 1 - side))
         return *speeds, *(peak / 1e6 for peak in peaks)
 
-    ours, bare, agents, shims = zip(*(race(f"pair{n}", n % 2) for n in range(scaled(7))), strict=True)
+    ours, bare, agents, shims = zip(*(race(f"pair{n}", n % 2) for n in range(scaled(8, least=2))), strict=True)
     shares = [100 * one / other for one, other in zip(ours, bare, strict=True)]
     title, peer = "Training speed at 1,000 lines a second", beside({"torchrun": bare}, "steps/s", 0)
     table.add(title, spread(ours, "steps/s", 0), peer)
-    table.add(f"{title}, pair by pair", spread(shares, "%", 1), "", "98% of bare", median(shares) >= 98)
+    share, margin = mean(shares), 2 * stdev(shares) / len(shares) ** 0.5
+    figure = f"{spread(shares, '%', 1)}; the mean is {share:.1f} ± {margin:.1f}"
+    table.add(
+        f"{title}, pair by pair", figure, "", "98% of bare", share > 98 if abs(share - 98) > margin else UNDECIDED
+    )
     table.add("The agent's peak memory", spread(agents, "MB", 1), "", "under 25 MB", max(agents) < 25)
     table.add("Peak memory of the shim beside each rank", spread(shims, "MB", 1))
 

@@ -1,12 +1,20 @@
 """What many triggers ask of a triggerer that is slow to answer. A stand-in gives the answers."""
 
 import asyncio
+import secrets
 from types import SimpleNamespace
 
+import pytest
+
+from airflow_zernel import targets
 from airflow_zernel.runtime import identity
-from airflow_zernel.runtime.connections import targets
+from airflow_zernel.runtime.connections import fetches
+from airflow_zernel.runtime.connections.targets import abackend_for
+from airflow_zernel.runtime.tab.board import Board
 from airflow_zernel.triggers import job
 from airflow_zernel.triggers.job import ZernelJobTrigger
+from airflow_zernel.ui import KEY_PREFIX
+from tests.ui.test_view import ATTEMPT, TASK, running, snapshot
 
 TRIGGERS = 20
 
@@ -43,8 +51,47 @@ def test_questions_about_tasks_do_not_pile_up(monkeypatch):
 
 def test_arriving_triggers_leave_threads_for_others(monkeypatch):
     answers = SlowAnswers(None)
-    monkeypatch.setattr(targets, "abackend_for", answers)
+    monkeypatch.setattr(fetches, "sync_to_async", lambda work, thread_sensitive: answers)
 
     in_each_trigger(ZernelJobTrigger._open)
 
     assert answers.most_open == 3
+
+
+@pytest.mark.parametrize(
+    ("target", "naming", "read"),
+    [
+        (targets.ssh("it"), lambda name: {"host": name}, lambda target: target["hosts"][0]),
+        (targets.kubernetes("it"), lambda name: {"extra": {"namespace": name}}, lambda target: target["namespace"]),
+    ],
+    ids=["ssh", "kubernetes"],
+)
+def test_arriving_triggers_share_a_connection_but_never_a_stale_one(runner, monkeypatch, target, naming, read):
+    questions, send = [], runner.send
+    monkeypatch.setattr(runner, "send", lambda msg: (questions.append(msg.type), send(msg))[1])
+
+    async def arrive():
+        return {read(each.target) for each in await asyncio.gather(*(abackend_for(target) for _ in range(TRIGGERS)))}
+
+    for name in ("first", "edited"):
+        runner.add_connection("it", target["type"], **naming(name))
+        questions.clear()
+        assert asyncio.run(arrive()) == {name}
+        assert 1 <= questions.count("GetConnection") <= 4
+
+
+def test_arriving_boards_load_a_few_views_at_a_time_and_all_in_the_end():
+    answers, stored = SlowAnswers(None), set()
+
+    async def ask(message):
+        return await answers(message) if message.type == "GetXCom" else stored.add(message.key)
+
+    async def observe(attempt):
+        board = Board(TASK, attempt, pytest.fail, ask)
+        while KEY_PREFIX + attempt.id not in stored:
+            await board(running(owner=attempt), snapshot(1))
+            await asyncio.sleep(0.01)
+
+    in_each_trigger(lambda trigger: observe(ATTEMPT.but(id=secrets.token_hex(8))))
+
+    assert (answers.most_open, len(stored)) == (4, TRIGGERS)

@@ -19,6 +19,7 @@ from airflow_zernel.backends.kubernetes.building.options import resolve
 from airflow_zernel.backends.kubernetes.manifests.backend import ManifestBackend
 from airflow_zernel.compat import conf
 from airflow_zernel.core.errors import BadSpec, Refused
+from airflow_zernel.runtime.connections.fetches import SharedFetch
 
 T = TypeVar("T")
 
@@ -86,3 +87,10 @@ class Cluster(KubernetesHook):
                 else "it is not valid"
             )
             raise Refused(f"The kubeconfig of the connection {self.conn_id} cannot be loaded: {why}") from None
+
+
+@SharedFetch
+def fetch_cluster(conn_id: str) -> Cluster:
+    cluster = Cluster(conn_id)
+    cluster.credentials()
+    return cluster

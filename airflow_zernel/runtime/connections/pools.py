@@ -14,18 +14,26 @@ from airflow_zernel.backends.hosts.ssh.route import SSHRoute, ssh_backend
 from airflow_zernel.backends.hosts.target import SSHTarget
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.runtime.connections.fetches import SharedFetch
 
 
-def pool_backend(conn_id: str, target: Mapping[str, Any]) -> Backend:
+def pool_backend(conn_id: str, target: Mapping[str, Any], asked_at: float | None = None) -> Backend:
     """It fetches connections, reads files and decrypts keys, so an event loop has to call it in a thread."""
     settings = SSHTarget.from_arguments({**target, "conn_id": conn_id}).with_hostfile_read()
-    connection = BaseHook.get_connection(conn_id)
+    connection, login = _account(conn_id, settings.known_hosts, asked_at=asked_at)
     if not settings.hosts:
         settings = settings.but(hosts=_hosts(connection, "hosts: give hosts or hostfile, since"))
-    jump = _jump(settings.jump_conn_id, settings.known_hosts) if settings.jump_conn_id else None
-    return ssh_backend(settings, _login(connection, settings.known_hosts), jump)
+    jump = _jump(settings.jump_conn_id, settings.known_hosts, asked_at=asked_at) if settings.jump_conn_id else None
+    return ssh_backend(settings, login, jump)
 
 
+@SharedFetch
+def _account(conn_id: str, known_hosts: str | None) -> tuple[Connection, Login]:
+    connection = BaseHook.get_connection(conn_id)
+    return connection, _login(connection, known_hosts)
+
+
+@SharedFetch
 def _jump(conn_id: str, known_hosts: str | None) -> SSHRoute:
     connection = BaseHook.get_connection(conn_id)
     # A form saves its empty fields, and `no_host_key_check: false` names nobody to trust.

@@ -6,15 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from asgiref.sync import sync_to_async
-
 from airflow_zernel.compat import AirflowNotFoundException
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec, Refused
-from airflow_zernel.runtime.connections import lookups
+from airflow_zernel.runtime.connections import fetches, lookups
 
 
-def backend_for(target: Any, dag_folder: Path | None = None) -> Backend:
+def backend_for(target: Any, dag_folder: Path | None = None, asked_at: float | None = None) -> Backend:
     """This blocks: it imports a client library, and reads connections and files."""
     kind = target.get("type") if isinstance(target, dict) else None
     try:
@@ -25,11 +23,12 @@ def backend_for(target: Any, dag_folder: Path | None = None) -> Backend:
         if kind == "ssh":
             from airflow_zernel.runtime.connections.pools import pool_backend
 
-            return pool_backend(target.get("conn_id", "ssh_default"), target)
+            return pool_backend(target.get("conn_id", "ssh_default"), target, asked_at)
         if kind == "kubernetes":
-            from airflow_zernel.runtime.connections.clusters import Cluster
+            from airflow_zernel.runtime.connections.clusters import fetch_cluster
 
-            return Cluster(target.get("conn_id", "kubernetes_default")).backend(target, dag_folder)
+            cluster = fetch_cluster(target.get("conn_id", "kubernetes_default"), asked_at=asked_at)
+            return cluster.backend(target, dag_folder)
     except AirflowNotFoundException as error:
         for conn_id in filter(None, (target.get("conn_id"), target.get("jump_conn_id"))):
             if conn_id in str(error):
@@ -39,8 +38,7 @@ def backend_for(target: Any, dag_folder: Path | None = None) -> Backend:
 
 
 async def abackend_for(target: Any) -> Backend:
-    # Before Airflow 3.3, only a thread of asgiref's making can safely ask a triggerer for a connection.
-    return await sync_to_async(backend_for, thread_sensitive=False)(target)
+    return await fetches.in_turn(lambda asked_at: backend_for(target, None, asked_at))
 
 
 def storage(url: str) -> Any:

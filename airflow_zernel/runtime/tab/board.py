@@ -17,7 +17,7 @@ from airflow.sdk.execution_time.comms import GetXCom, SetXCom
 from airflow_zernel.core.backend import Say
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.identity import Attempt, Task
-from airflow_zernel.core.pace import rest_after
+from airflow_zernel.core.pace import Gate, rest_after
 from airflow_zernel.core.record import Record
 from airflow_zernel.links import LINKS
 from airflow_zernel.runtime.tab.view import CLOCKS, View
@@ -31,6 +31,9 @@ SUSPICIOUS_SILENCE = 10.0
 PATIENCE = 10.0
 
 Ask = Callable[[Any], Awaitable[Any]]
+
+# A new triggerer loads every job's view. Asked all at once, the last questions would outlast our patience.
+_loading = Gate(4)
 
 
 async def ask_from_worker(message: Any) -> Any:
@@ -74,7 +77,8 @@ class Board:
         self._view = self._view or View()
 
     async def change(self, edit: Callable[[View], None], *, urgent: bool = True) -> None:
-        if time.time() < self._retry_at and not urgent:
+        is_crowded_out = not self._view and _loading.passage().locked()
+        if not urgent and (is_crowded_out or time.time() < self._retry_at):
             return
         try:
             view = self._view = self._view or await self._load()
@@ -95,7 +99,8 @@ class Board:
         return time.time() >= max(self._due_at, Board._free_at)
 
     async def _load(self) -> View:
-        answer = await self._ask(GetXCom(key=self._key, **self._where))
+        async with _loading.passage():
+            answer = await self._ask(GetXCom(key=self._key, **self._where))
         self._stored = View.model_validate(getattr(answer, "value", None) or {"try_number": self._try_number})
         return self._stored.model_copy(deep=True)
 

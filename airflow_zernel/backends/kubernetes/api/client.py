@@ -16,6 +16,8 @@ from airflow_zernel.backends.kubernetes.api.resources import Object, Resource
 from airflow_zernel.core.errors import Conflict, Refused, Unreachable
 
 ATTEMPTS = 4
+# Each call in flight needs a connection, and a thousand TLS handshakes at once would hold up the event loop.
+CALLS_AT_ONCE = 32
 LONGEST_RETRY_AFTER = 30
 # Small enough that parsing one page does not hold up the event loop.
 PAGE = 100
@@ -51,6 +53,7 @@ class Client:
         self.key = credentials.key
         self._logins = Logins(credentials)
         self._has_worked = False
+        self._calls = asyncio.Semaphore(CALLS_AT_ONCE)
         # Every followed log holds a connection, so any cap would be a cap on jobs.
         self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
 
@@ -109,7 +112,7 @@ class Client:
         query: dict[str, str] | None = None,
         headers: dict[str, str] | None = None,
     ) -> Object:
-        async with self.open(method, path, json=body, params=query, headers=headers) as response:
+        async with self._calls, self.open(method, path, json=body, params=query, headers=headers) as response:
             content = await response.read()
         try:
             answer: Object = json.loads(content)
