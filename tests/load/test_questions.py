@@ -2,6 +2,9 @@
 
 import asyncio
 import secrets
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +17,7 @@ from airflow_zernel.runtime.tab.board import Board
 from airflow_zernel.triggers import job
 from airflow_zernel.triggers.job import ZernelJobTrigger
 from airflow_zernel.ui import KEY_PREFIX
+from tests.support.waiting import holds_for, wait_until
 from tests.ui.test_view import ATTEMPT, TASK, running, snapshot
 
 TRIGGERS = 20
@@ -77,7 +81,28 @@ def test_arriving_triggers_share_a_connection_but_never_a_stale_one(runner, monk
         runner.add_connection("it", target["type"], **naming(name))
         questions.clear()
         assert asyncio.run(arrive()) == {name}
+        # Each of the three threads may fetch before the last trigger has asked. One more fetch serves all the rest.
         assert 1 <= questions.count("GetConnection") <= 4
+
+
+def test_a_fetch_that_is_under_way_serves_all_who_asked_before_it_and_holds_up_no_other():
+    begun, answered, asked_at = [], threading.Event(), time.monotonic()
+
+    @fetches.SharedFetch
+    def fetch(conn_id):
+        begun.append(conn_id)
+        return conn_id == "quick" or answered.wait(60)
+
+    with ThreadPoolExecutor(3) as threads:
+        answers = [threads.submit(fetch, "slow", asked_at=asked_at) for _ in range(3)]
+        try:
+            wait_until(lambda: begun, "a fetch")
+            holds_for(lambda: begun == ["slow"], "there is one fetch", seconds=0.5)
+            assert fetch("quick", asked_at=asked_at)
+        finally:
+            answered.set()
+    assert all(answer.result() for answer in answers)
+    assert begun == ["slow", "quick"]
 
 
 def test_arriving_boards_load_a_few_views_at_a_time_and_all_in_the_end():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
@@ -29,12 +30,14 @@ class SharedFetch(Generic[T]):
 
     def __init__(self, fetch: Callable[..., T]) -> None:
         self._fetch = fetch
+        self._locks: dict[Hashable, threading.Lock] = {}
         self._latest: dict[Hashable, tuple[float, T]] = {}
 
     def __call__(self, *question: Hashable, asked_at: float | None) -> T:
         if asked_at is None:
             return self._fetch(*question)
-        latest = self._latest.get(question)
-        if not latest or latest[0] <= asked_at:
-            latest = self._latest[question] = time.monotonic(), self._fetch(*question)
-        return latest[1]
+        with self._locks.setdefault(question, threading.Lock()):
+            latest = self._latest.get(question)
+            if not latest or latest[0] <= asked_at:
+                latest = self._latest[question] = time.monotonic(), self._fetch(*question)
+            return latest[1]
