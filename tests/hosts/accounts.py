@@ -61,6 +61,11 @@ class Account:
     def connections(self, host):
         return sum(command.startswith("sshd") for command in self.commands(host))
 
+    def kill_at_once(self, host, pattern):
+        """They are all frozen first, or one could answer the death of another before its own turn came."""
+        find = f"pgrep -u {self.uid} -f {shlex.quote(pattern)}"
+        self._hosts.console(host, f"doomed=$({find}) && kill -STOP $doomed && kill -KILL $doomed")
+
     def close(self):
         for host in self._hosts.names[:3]:
             self._hosts.console(host, f"kill -KILL $(ps -u {self.uid} -o pid=)", check=False)

@@ -1,6 +1,7 @@
 """Rootless Podman and Apptainer, for real. No Docker engine runs on the test bed: only its command is tested."""
 
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 from airflow_zernel.agent.serve.containers import Container
 from airflow_zernel.agent.serve.gpus import Gpu
+from airflow_zernel.agent.serve.wire import MARKER
 from airflow_zernel.core.errors import Refused
 from tests.hosts.accounts import add_program
 from tests.hosts.driving import HOLD, new_bundle, new_record
@@ -26,6 +28,7 @@ SYSTEM = [
     for path in ("/usr/lib", "/usr/lib64", PYTHON)
     if os.path.exists(path)
 ]
+CLIENTS = "^(sh -c name=|podman run|Apptainer runtime parent)"
 PODMAN_SETTINGS = """
 [containers]
 default_sysctls = []
@@ -100,13 +103,12 @@ def test_a_job_runs_in_its_image_with_its_code_secrets_and_checkpoint_dir(engine
     assert not engine.leftovers("gpu1")
 
 
-def test_a_stop_gives_grace_and_a_killed_engine_leaves_no_container(engine, hosts):
+def test_a_stop_gives_grace_and_a_killed_engine_leaves_no_container(engine):
     script = f"import signal, sys; signal.signal(signal.SIGTERM, lambda *_: sys.exit(print('saved'))); {HOLD}"
     driver = engine.driver()
     record = driver.submit(new_record(script, image=engine.image, nodes=2, stop_grace=60))
     driver.until_holding(record)
-    pattern = "^(sh -c name=|podman run|Apptainer runtime parent)"
-    hosts.console("gpu2", f"kill -KILL $(pgrep -u {engine.account.uid} -f {shlex.quote(pattern)})")
+    engine.account.kill_at_once("gpu2", CLIENTS)
 
     seen = driver.until_ended(record)
     assert seen.nodes[1].fault.cause == "node_lost"
@@ -130,19 +132,24 @@ def test_a_container_holds_its_lease_until_it_is_stopped(engine):
     assert not engine.leftovers("gpu1")
 
 
-def test_a_container_that_outlives_the_engine_s_client_keeps_its_lease(account, pool, hosts):
+def test_a_container_that_outlives_the_engine_s_client_keeps_its_lease(account, pool):
     engine, smi = Engine("podman", account, pool), NvidiaSmi(account.programs.here, 1)
     account.declare_devices("gpu1", smi.uuids)
     driver, waiting = engine.driver(hosts="gpu1"), new_record(gpus_per_node=1)
     record = driver.submit(new_record(HOLD, image=engine.image, gpus_per_node=1))
     driver.until_holding(record)
-    driver.close()  # so that nothing clears up
-    clients = f"pgrep -u {account.uid} -f '^(sh -c name=|podman run)'"
-    hosts.console("gpu1", f"kill -KILL $({clients})")
-    wait_until(lambda: hosts.console("gpu1", clients, check=False).returncode, "the client to go")
+
+    def is_running(pattern):
+        return any(re.search(pattern, command) for command in account.commands("gpu1"))
+
+    assert is_running(MARKER)
+    driver.close()
+    wait_until(lambda: not is_running(MARKER), "the host's server, which would clear up, to go")
+    account.kill_at_once("gpu1", CLIENTS)
+    wait_until(lambda: not is_running(CLIENTS), "the client to go")
 
     rival = pool(account.login, hosts="gpu1", state_dir="~/rival")
-    assert any("job.py" in command for command in account.commands("gpu1"))
+    assert is_running("job.py")
     assert rival.place(waiting) is None
     assert "1 leased to other tasks" in rival.first_snapshot(waiting).waiting
     assert engine.driver(hosts="gpu1").until_ended(record).nodes[0].fault.cause == "node_lost"
