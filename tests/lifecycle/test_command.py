@@ -1,9 +1,12 @@
 """`airflow-zernel`, for what Airflow never tells us."""
 
 import json
+import os
 
 import pytest
 
+from tests.support.airflow.stack import PROGRAMS
+from tests.support.commands import run_command
 from tests.support.sites import JOB, SSH, on
 from tests.support.waiting import wait_until
 
@@ -115,12 +118,23 @@ def test_with_no_flags_the_dags_say_where_to_look(own_dags, airflow, tmp_path):
 
 
 @on(SSH)
-def test_airflow_dags_test_runs_a_task_that_defers(airflow, site):
-    dag = airflow.write_dag(f"""
-        from airflow.sdk import DAG
-        from airflow_zernel import ZernelTrainOperator
+def test_airflow_dags_test_runs_a_task_that_defers(site, tmp_path):
+    """Not on the shared Airflow: its triggerer would take the trigger, and its DAG processor dies of a rival writer."""
+    (tmp_path / "dags").mkdir()
+    (tmp_path / "dags/alone.py").write_text(f"""
+from airflow.sdk import DAG
+from airflow_zernel import ZernelTrainOperator
 
-        with DAG(DAG_ID, is_paused_upon_creation=True):
-            ZernelTrainOperator(task_id="train", command="echo trained", **{site.arguments()!r})
-    """)
-    assert "[rank 0] trained" in airflow.cli("airflow", "dags", "test", dag.dag_id, timeout=300).stdout
+with DAG("alone"):
+    ZernelTrainOperator(task_id="train", command="echo trained", deferrable=True, **{site.arguments()!r})
+""")
+    settings = {
+        "HOME": str(tmp_path),
+        "PATH": f"{PROGRAMS}{os.pathsep}{os.defpath}",
+        "AIRFLOW_HOME": str(tmp_path),
+        "AIRFLOW__CORE__LOAD_EXAMPLES": "False",
+        f"AIRFLOW_CONN_{site.hosts.conn_id.upper()}": json.dumps(site.hosts.connection()),
+    }
+    options = {"cwd": tmp_path, "env": settings, "timeout": 300}
+    run_command("airflow", "db", "migrate", **options)
+    assert "[rank 0] trained" in run_command("airflow", "dags", "test", "alone", **options).stdout
