@@ -11,6 +11,8 @@ from tests.support.workspace import CHECKOUT
 
 DOCKER = CHECKOUT / "docker"
 SERVICES = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]
+# As in a container, no other stack on the same host sees what start-host puts in /etc/ssh.
+WITH_OWN_SSH_FOLDER = """unshare --mount sh -c 'mount -t tmpfs -o mode=755 ssh /etc/ssh && exec "$@"' -"""
 
 
 def make_keys(folder):
@@ -31,9 +33,10 @@ def running_hosts(hosts):
     # The checkout may be in a folder that the hosts mount their own over.
     (shared.here / "start-host").write_bytes((DOCKER / "start-host").read_bytes())
     path = f"{hosts.python.removesuffix('/python')}:/usr/bin:/bin"  # The image's python3 has PyTorch.
+    script = f"bash {shared.there}/start-host -p {port} -o SetEnv=PATH={path}"
+    start = f"KEYS={shared.there}/keys/hosts {WITH_OWN_SSH_FOLDER} {script}"
     try:
         for name in ("gpu1", "gpu2"):
-            start = f"KEYS={shared.there}/keys/hosts bash {shared.there}/start-host -p {port} -o SetEnv=PATH={path}"
             log = shared.here / f"{name}.log"
             log.touch()
             pids[name] = hosts.console(name, f"{start} >{shared.there}/{log.name} 2>&1 & echo $!").stdout
