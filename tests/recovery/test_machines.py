@@ -138,6 +138,7 @@ def test_the_restart_after_a_node_s_fault_prefers_any_other_node(runner, site):
         """
     task = runner.start(source, args=[site.gate], launcher="direct", max_restarts=1, **site.arguments())
     task.wait_for_log("] healthy", timeout=200)
+    wait_until(lambda: len(site.live()) == 1, "the kubelet to report the first pod's end")
     (name,) = site.live()
     affinity = site.cluster.get("Pod", name, site.namespace)["spec"]["affinity"]["nodeAffinity"]
     (rule,) = affinity["preferredDuringSchedulingIgnoredDuringExecution"][0]["preference"]["matchFields"]
