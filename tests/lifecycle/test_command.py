@@ -78,7 +78,8 @@ with DAG("planned", params={{"rate": 0.1}}):
     ZernelTrainOperator.partial(task_id="sweep", script="train.py", target=here).expand(args=[["one"], ["two"]])
     ZernelTrainOperator(task_id="wrong", script="train.py", nodes="many", target=here)
 """)
-    settings = {"AIRFLOW__CORE__DAGS_FOLDER": str(tmp_path)}
+    # Airflow's default. Without it the script and the agent's zip in this folder would be imported as DAG files.
+    settings = {"AIRFLOW__CORE__DAGS_FOLDER": str(tmp_path), "AIRFLOW__CORE__DAG_DISCOVERY_SAFE_MODE": "True"}
     return lambda *words, **options: airflow.cli("airflow-zernel", *words, env=settings, **options)
 
 
