@@ -1,0 +1,22 @@
+"""A glance at a job ends its requests in mid-flight, and whatever uses their connections next must not suffer."""
+
+import asyncio
+
+from airflow_zernel.core.monitor import glance
+from tests.support.sites import JOB, on
+
+
+@on(JOB)
+def test_a_watch_that_follows_a_glance_gets_its_snapshot(runner, site):
+    task = runner.run("print()", launcher="direct", gpus_per_node=64, wait_for_completion=False, **site.arguments())
+
+    async def look_often():
+        backend = task.operator._backend()
+        try:
+            record = await backend.read(task.value["job"])
+            return [await asyncio.wait_for(glance(backend, record), 60) for _ in range(40)]
+        finally:
+            await backend.close()
+
+    presences = {snapshot.nodes[0].presence for snapshot in asyncio.run(look_often())}
+    assert presences <= {"queued", "starting"}
