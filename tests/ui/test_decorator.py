@@ -57,7 +57,7 @@ def run(runner, site, function, *args, options=(), **kwargs):
 def test_it_runs_on_every_rank_and_returns_the_value_of_rank_0(runner, site):
     offset = 100
 
-    def fit(x: pytest.Item, ds, folder, note="""two
+    def fit(x: pytest.Item, folder, ds, note="""two
  lines""", **more):  # fmt: skip
         import shipped
 
