@@ -2,8 +2,10 @@
 
 import asyncio
 import os
+import re
 import signal
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -76,7 +78,9 @@ def test_setup_stops_at_its_first_error(runner, site):
 def test_an_environment_that_setup_activates_runs_the_script(runner, site):
     setup = ["python3 -m venv --without-pip own", "source own/bin/activate"]
     task = runner.run("import sys; print(sys.prefix)", setup=setup, launcher="direct", **site.arguments())
-    assert "/work/own\n" in task.log
+    prefix = Path(re.search(r"\[rank 0\] (.+)\n", task.log)[1])
+    assert prefix.is_relative_to(site.state_dir / "jobs" / task.value["job"])
+    assert prefix.parts[-2:] == ("work", "own")
 
 
 def test_a_setup_that_hangs_meets_start_timeout(runner, site):
