@@ -46,6 +46,8 @@ async def end(job: Job, why: str, *, force: bool = False) -> None:
         tell(f"Stopping {job.record.name}.")
     if force:
         await job.order_stop(reason)
-        await job.update(lambda record: record.but(verdict=record.verdict or Verdict(at=time.time(), diagnosis=reason)))
+        await job.update(
+            lambda record: record.replace(verdict=record.verdict or Verdict(at=time.time(), diagnosis=reason))
+        )
     await halt(job, reason, storage)
     await job.clean_up()

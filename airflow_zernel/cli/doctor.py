@@ -65,11 +65,11 @@ class _Report:
     def line(self, mark: str, text: str) -> None:
         print(f"{mark:8}{text}".replace("\n", "\n" + " " * 8), file=self._out)
 
-    def detail(self, text: str) -> None:
+    def info(self, text: str, /) -> None:
         self.line("", text)
 
-    def warn(self, text: str) -> None:
-        self.line("note", text.removeprefix("WARNING: "))
+    def warning(self, text: str, /) -> None:
+        self.line("note", text)
 
     @contextlib.contextmanager
     def step(self, name: str, success: str) -> Iterator[None]:
@@ -84,9 +84,9 @@ class _Report:
 async def _examine(backend: Backend, draft: Record, report: _Report, *, has_image: bool) -> None:
     try:
         with report.step("Login", "The target answers, and accepts the credentials."):
-            await backend.read(draft.slot, draft.spec.nodes)
+            await backend.records.read(draft.slot, draft.spec.nodes)
         with report.step("Preflight", "Nothing stands in a job's way."):
-            await backend.check(draft, report.warn)
+            await backend.check(draft, report)
         if backend.target["type"] == "kubernetes" and not has_image:
             return report.line("skipped", "Test job: give --image, with Python and PyTorch in it, to run one.")
         with report.step("Test job", f"{draft.spec.nodes} node(s) started PyTorch, met and added up their ranks."):
@@ -100,7 +100,7 @@ async def _run_job(backend: Backend, draft: Record, report: _Report) -> None:
     from airflow_zernel.core.job import Job
     from airflow_zernel.core.monitor import Monitor, glance
 
-    job = Job(backend, await backend.write(draft), report.detail)
+    job = Job(backend, await backend.records.write(draft), report)
     try:
         await submission.stage(job, None)
         await submission.launch(job, {})
@@ -120,7 +120,7 @@ async def _leave_nothing(job: Job) -> None:
 
     await halt(job, Diagnosis(cause="cancelled", message="The check was cut short."), storage=None)
     await job.remove()
-    await job.backend.forget(job.record)
+    await job.backend.records.delete(job.record)
 
 
 def _backend(arguments: Namespace) -> Backend:

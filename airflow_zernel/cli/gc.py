@@ -47,7 +47,7 @@ async def _collect(job: Job, *, act: bool) -> dict[str, Any] | None:
     try:
         if act and action == "forget":
             await job.remove()
-            await job.backend.forget(job.record)
+            await job.backend.records.delete(job.record)
         elif act:
             await cancel.end(job, "Its task was over, and `airflow-zernel gc` stopped it.")
     except Superseded:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
-from airflow_zernel.cli.output import tell
+from airflow_zernel.cli.output import StderrLog, tell
 from airflow_zernel.core.errors import BadSpec, ZernelError
 
 if TYPE_CHECKING:
@@ -101,7 +101,11 @@ async def _jobs_on(backend: Backend, deployment: str) -> list[Job] | None:
     from airflow_zernel.core.job import Job
 
     try:
-        return [Job(backend, record, tell) for record in await backend.records(deployment)]
+        return [
+            Job(backend, each, StderrLog())
+            for each in await backend.records.list(deployment)
+            if not isinstance(each, ZernelError)
+        ]
     except ZernelError as error:
         tell(f"Cannot read {_address(backend.target)}: {error}")
         return None

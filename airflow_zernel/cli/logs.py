@@ -57,7 +57,7 @@ class _Printer:
     async def _read(self, job: Job) -> None:
         from airflow_zernel.core.facts import Snapshot
 
-        async with contextlib.aclosing(job.backend.watch(job.record.but(cursor={}))) as facts:
+        async with contextlib.aclosing(job.backend.watch(job.record.replace(cursor={}))) as facts:
             async for fact in facts:
                 self._answered = True
                 if not isinstance(fact, Snapshot):

@@ -12,6 +12,16 @@ def tell(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+class StderrLog:
+    """The `Log` of a command."""
+
+    def info(self, text: str, /) -> None:
+        tell(text)
+
+    def warning(self, text: str, /) -> None:
+        tell(f"WARNING: {text}")
+
+
 def claim_stdout() -> TextIO:
     """Return standard output, and send all else that is written there, by Airflow or a DAG file, to standard error."""
     sys.stdout.flush()

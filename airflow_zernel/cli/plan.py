@@ -6,7 +6,7 @@ import tempfile
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from airflow_zernel.cli.output import claim_stdout, tell
+from airflow_zernel.cli.output import StderrLog, claim_stdout, tell
 from airflow_zernel.core.errors import BadSpec
 
 
@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> int:
     attempt = Attempt(id="", try_number=1, max_tries=task.retries or 0)
     with tempfile.TemporaryDirectory(prefix="zernel-") as scratch:
         try:
-            draft = drafts.draw_up(context["task"], context, instance, attempt, Path(scratch), tell)
+            draft = drafts.draw_up(context["task"], context, instance, attempt, Path(scratch), StderrLog())
         except BadSpec as error:
             raise BadSpec(f"{error}{hint}") from None
     print(redact(draft.backend.plan(draft.record)), file=out)

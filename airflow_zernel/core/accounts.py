@@ -22,14 +22,14 @@ def advance(record: Record, snapshot: Snapshot, now: float) -> Record:
     if record.phase == "starting" and (snapshot.says("running") or snapshot.longest("ran")):
         record = enter(record, "running", now - snapshot.longest("ran"))
     if "://" in (snapshot.checkpoint or ""):  # at once, since no disk remembers it if its node is lost
-        record = record.but(checkpoint=snapshot.checkpoint)
+        record = record.replace(checkpoint=snapshot.checkpoint)
     return record
 
 
 def enter(record: Record, phase: Phase, at: float) -> Record:
     spent = max(at - record.phase_since, 0)
     seconds = record.seconds if record.phase == "running" else _add(record.seconds, record.phase, spent)
-    return record.but(phase=phase, phase_since=record.phase_since + spent, seconds=seconds)
+    return record.replace(phase=phase, phase_since=record.phase_since + spent, seconds=seconds)
 
 
 def restart_after(record: Record, snapshot: Snapshot, diagnosis: Diagnosis, now: float) -> Restart:
@@ -49,7 +49,7 @@ def next_generation(record: Record, snapshot: Snapshot, restart: Restart) -> Rec
     kept = snapshot.saved or 0
     spent = max(restart.at - record.phase_since if record.phase == "running" else 0, snapshot.longest("ran"))
     record = _avoid(_settle(record, snapshot, restart.at, kept), restart)
-    return record.but(
+    return record.replace(
         generation=record.generation + 1,
         hosts=None,
         started=False,
@@ -68,7 +68,7 @@ def close(record: Record, snapshot: Snapshot, now: float, diagnosis: Diagnosis |
     results = (status.get("result") for status in snapshot.statuses)
     result = next((result for result in results if result is not None), None)
     verdict = Verdict(at=now, diagnosis=diagnosis, result=result, metrics=record.metrics, checkpoint=record.checkpoint)
-    return (_avoid(record, diagnosis) if diagnosis else record).but(verdict=verdict, metrics={})
+    return (_avoid(record, diagnosis) if diagnosis else record).replace(verdict=verdict, metrics={})
 
 
 def _has_advanced(record: Record, snapshot: Snapshot) -> bool:
@@ -85,7 +85,7 @@ def _avoid(record: Record, trouble: Restart | Diagnosis) -> Record:
     if not trouble.host or CAUSES[trouble.cause].remedy != "move":
         return record
     others = [host for host in record.avoid if host != trouble.host]
-    return record.but(avoid=[*others, trouble.host][-MOST_AVOIDED:])
+    return record.replace(avoid=[*others, trouble.host][-MOST_AVOIDED:])
 
 
 def _settle(record: Record, snapshot: Snapshot, now: float, trained: float) -> Record:
@@ -93,7 +93,7 @@ def _settle(record: Record, snapshot: Snapshot, now: float, trained: float) -> R
     metrics: dict[str, Any] = dict(record.metrics)
     for status in reversed(snapshot.statuses):
         metrics |= status.get("metrics", {})
-    return record.but(
+    return record.replace(
         seconds=_add(record.seconds, "training", trained),
         ran=record.ran + snapshot.longest("ran"),
         gpu_hours=record.gpu_hours + snapshot.longest("age") * record.spec.gpus / 3600,
@@ -103,4 +103,4 @@ def _settle(record: Record, snapshot: Snapshot, now: float, trained: float) -> R
 
 
 def _add(seconds: Durations, name: str, amount: float) -> Durations:
-    return seconds.but(**{name: round(getattr(seconds, name) + amount, 3)})
+    return seconds.replace(**{name: round(getattr(seconds, name) + amount, 3)})

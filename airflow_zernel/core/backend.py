@@ -1,22 +1,48 @@
-"""What the core needs of a place where jobs run."""
+"""What the core needs of a place where jobs run: a `RecordStore` and a `Backend`.
+
+`tests/backends/test_contract.py` holds every backend, and the simulation's, to what is written here.
+"""
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from typing import Any, Protocol
 
-from airflow_zernel.core.facts import Lines, Snapshot
+from airflow_zernel.core.errors import UnreadableRecord
+from airflow_zernel.core.facts import Found, Lines, Snapshot
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.shipping.bundle import Bundle
 
-Say = Callable[[str], None]
+
+class RecordStore(Protocol):
+    """Keeps one record for each slot, on the target. Any method may raise `Unreachable` or `Refused`."""
+
+    async def read(self, slot: str, nodes: int | None = None) -> Record | None:
+        """Return the slot's record, or raise `UnreadableRecord`.
+
+        With `nodes`, raise `Unreachable` unless the answer rules out an unseen job of that many nodes.
+        """
+
+    async def write(self, record: Record) -> Record:
+        """Store it and return it with its new revision. `Conflict`: the stored revision is not `record.revision`."""
+
+    async def list(self, deployment: str) -> Sequence[Record | UnreadableRecord]:
+        """Return a deployment's records. One that cannot be read is returned as its error, and hides no other."""
+
+    async def delete(self, record: Record) -> None:
+        """Delete the record, unless it has changed since it was read."""
 
 
 class Backend(Protocol):
-    """Making one does no I/O. Any method may raise `Unreachable` or `Refused`, and all are safe to repeat.
+    """Runs jobs on one target, and reports facts about them, never verdicts.
 
-    Backends of one event loop share their connections and watches, and never block it.
+    Making one does no I/O. Any method may raise `Unreachable` or `Refused`, and does so within minutes if the target is
+    silent. All are safe to repeat. Backends of one event loop share their connections and watches, and never block it.
     """
+
+    @property
+    def records(self) -> RecordStore: ...
 
     @property
     def target(self) -> dict[str, Any]:
@@ -32,45 +58,51 @@ class Backend(Protocol):
     def plan(self, record: Record) -> str:
         """Show what would be submitted, for people. It is pure, and raises `BadSpec` for what cannot run here."""
 
-    async def check(self, record: Record, say: Say) -> None:
-        """Raise `BadSpec` or `Refused` if the job could not run, and `say` what only deserves a warning."""
+    async def check(self, record: Record, log: Log) -> None:
+        """Raise `BadSpec` or `Refused` if the job could not run, and log what only deserves a warning."""
 
-    async def read(self, slot: str, nodes: int | None = None) -> Record | None:
-        """With `nodes`, raise `Unreachable` unless the answer rules out an unseen job of that many nodes."""
-
-    async def write(self, record: Record) -> Record:
-        """Store it and return it with its new revision. `Conflict`: the stored revision is not `record.revision`."""
-
-    async def records(self, deployment: str) -> list[Record]: ...
-
-    async def stage(self, record: Record, bundle: Bundle | None, say: Say) -> None:
+    async def stage(self, record: Record, bundle: Bundle | None, log: Log) -> None:
         """Put the agent and the code where every later generation will find them."""
 
     async def place(self, record: Record) -> list[str] | None:
         """Choose and reserve the generation's hosts, or return None if it has to wait for room."""
 
     async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
-        """Start whatever of the generation is not started yet, unless it was stopped.
+        """Start whatever of the generation is not started yet.
 
-        `secrets` are the values for the environment, less the `k8s:` ones, and `token` guards the agents' link.
-        If part of the generation is there already, the rest gets the token that that part has.
+        It starts nothing once the generation was stopped, or the stored record is of another generation or of another
+        job (another `created_at`). It may raise `NotStarted`. `secrets` are the values for the environment, less the
+        `k8s:` ones, and `token` guards the agents' link. If part of the generation is there already, the rest gets the
+        token that that part has.
+        """
+
+    async def snapshot(self, record: Record, *, with_progress: bool = False) -> Snapshot:
+        """Return the state of a placed generation now. It reads no log, so its cost does not grow with the job's age.
+
+        A node is `ended` as soon as its processes are gone. Where statuses travel in the log, as a pod's do, a running
+        node has none and an ended one a shortened one. `with_progress` then reads the newest from the log's end.
         """
 
     def watch(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
         """Yield the generation's state at once and whenever it changes, and its output from `record.cursor` on.
 
-        It never ends, and rides out outages, which it reports as `Snapshot.waiting`. It may repeat numbered
-        lines. It reads no further ahead than its consumer. For a record with no `hosts`, it reports `has_room`.
+        It never ends, and rides out outages, which it reports as `Snapshot.waiting`. It raises any error of its own
+        background tasks. It may repeat numbered lines. A node is `ended` only after its last lines. It reads no
+        further ahead than its consumer. For a record with no `hosts`, it reports `has_room`.
+        """
+
+    async def find(self, slot: str, draft: Record | None = None) -> list[Found]:
+        """Return what is on the target under a slot's name, without using its record. It changes nothing.
+
+        `draft` is the job that is about to be submitted, if any, and tells which kinds of object to look for. Hosts
+        that do not answer are left out.
         """
 
     async def stop(self, record: Record) -> None:
-        """Leave word on the target that the generation must end, with `stop_grace` before force. Do not wait."""
+        """Tell the target that the generation must end, with `stop_grace` before force. Do not wait."""
 
     async def remove(self, record: Record, *, keep_code: bool = False) -> None:
         """Delete what this and earlier generations left, but not the record. They have all ended."""
-
-    async def forget(self, record: Record) -> None:
-        """Delete the record, unless it has changed since it was read."""
 
     async def close(self) -> None:
         """Let go of shared connections. The last user closes them."""

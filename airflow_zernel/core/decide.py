@@ -44,7 +44,7 @@ def decide(record: Record, snapshot: Snapshot, now: float) -> Decision:
     if record.stop:
         return _decide_stopping(record, record.stop, snapshot, now)
     if is_troubled(snapshot):
-        return Decision("wait", record.but(stop=Stop(diagnosis=diagnose(record, snapshot), at=now)))
+        return Decision("wait", record.replace(stop=Stop(diagnosis=diagnose(record, snapshot), at=now)))
     if overdue := _overdue(record, snapshot, now):
         return Decision("wait", order_stop(record, overdue, now))
     return Decision("wait", record)
@@ -54,7 +54,7 @@ def order_stop(record: Record, reason: Diagnosis, now: float) -> Record:
     """The job is to end for good. If it is stopping already, its first reason stands."""
     if record.verdict:
         return record
-    return record.but(stop=(record.stop or Stop(diagnosis=reason, at=now)).but(ordered=True))
+    return record.replace(stop=(record.stop or Stop(diagnosis=reason, at=now)).replace(ordered=True))
 
 
 def _decide_unplaced(record: Record, snapshot: Snapshot, now: float) -> Decision:
@@ -66,8 +66,8 @@ def _decide_unplaced(record: Record, snapshot: Snapshot, now: float) -> Decision
 
 def _decide_stopping(record: Record, stop: Stop, snapshot: Snapshot, now: float) -> Decision:
     if stop.dropped_at is None and any(node.presence == "ended" for node in snapshot.nodes):
-        stop = stop.but(dropped_at=now)
-        record = record.but(stop=stop)
+        stop = stop.replace(dropped_at=now)
+        record = record.replace(stop=stop)
     push = _needs_a_push(record, stop, snapshot, now)
     if not _is_confirmed(record, stop, snapshot, now):
         return Decision("wait", record, push)
@@ -77,7 +77,7 @@ def _decide_stopping(record: Record, stop: Stop, snapshot: Snapshot, now: float)
         return Decision("finish", accounts.close(record, snapshot, now, diagnosis), push)
     restart = accounts.restart_after(record, snapshot, diagnosis, now)
     if objection := _objection(record, restart, snapshot):
-        diagnosis = diagnosis.but(message=f"{diagnosis.message}\nThe job was not restarted: {objection}.")
+        diagnosis = diagnosis.replace(message=f"{diagnosis.message}\nThe job was not restarted: {objection}.")
         return Decision("finish", accounts.close(record, snapshot, now, diagnosis), push)
     record = accounts.next_generation(record, snapshot, restart)
     return Decision("restart", record, push, diagnosis)

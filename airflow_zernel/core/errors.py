@@ -1,8 +1,10 @@
 """The ways in which a request to a target goes wrong. Each message is written for the task's log."""
 
+from __future__ import annotations
+
 
 class ZernelError(Exception):
-    """Any of the below."""
+    """The base of the errors that we expect, and can explain in a message."""
 
 
 class BadSpec(ZernelError):
@@ -13,8 +15,27 @@ class Refused(ZernelError):
     """The target, or this machine, said no: bad credentials, a missing permission, a host that falls short."""
 
 
+class UnreadableRecord(Refused):
+    """A stored record that this release cannot read: it is damaged, or a newer release wrote it.
+
+    A write with `revision` replaces it. Only a damaged one may be replaced.
+    """
+
+    def __init__(self, message: str, slot: str, revision: str, *, is_damaged: bool) -> None:
+        super().__init__(message)
+        self.slot, self.revision, self.is_damaged = slot, revision, is_damaged
+
+
 class Unreachable(ZernelError):
     """The target did not answer. This says nothing about the job, so callers wait and ask again."""
+
+
+class NotStarted(Unreachable):
+    """A start that failed before any node was asked to start, so the job can safely go to other hosts."""
+
+    def __init__(self, message: str, hosts: list[str]) -> None:
+        super().__init__(message)
+        self.hosts = hosts  # those that did not answer
 
 
 class Conflict(ZernelError):
@@ -22,4 +43,12 @@ class Conflict(ZernelError):
 
 
 class Superseded(ZernelError):
-    """A later attempt owns the job, or its record is gone."""
+    """The job belongs to another attempt now."""
+
+
+class RecordLost(ZernelError):
+    """The job's record was deleted or damaged while the job was followed."""
+
+
+class Interrupted(Exception):
+    """The worker was told to stop. That alone does not say what should become of the job."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -86,6 +87,17 @@ class Snapshot:
 
     def longest(self, clock: Literal["age", "ran"]) -> float:
         return max((status.get(clock, 0.0) for status in self.statuses), default=0.0)
+
+
+@dataclass(frozen=True)
+class Found:
+    """Part of a job that was found on the target by its name alone, such as a pod or a node's processes."""
+
+    generation: int
+    where: str  # for people, such as "pod train-1-0" or "gpu1"
+    is_alive: bool  # its processes may be running, or may still start
+    # Asks exactly this to stop, with the grace that it was started with, and does not wait. It is safe to repeat.
+    stop: Callable[[], Awaitable[None]]
 
 
 @dataclass(frozen=True)

@@ -8,17 +8,18 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from airflow_zernel.core.backend import Backend, Say
+from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.decide import order_stop
 from airflow_zernel.core.errors import Conflict, Superseded, Unreachable
 from airflow_zernel.core.identity import Attempt
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Diagnosis, Record
 
 T = TypeVar("T")
 LONGEST_PAUSE = 5.0
 
 
-async def patiently(call: Callable[[], Awaitable[T]], say: Say, patience: float | None = None) -> T:
+async def patiently(call: Callable[[], Awaitable[T]], log: Log, patience: float | None = None) -> T:
     """Ask until the target answers, or for `patience` seconds, and say once what is being waited for."""
     began, pause, said = time.monotonic(), 0.25, False
     while True:
@@ -28,7 +29,7 @@ async def patiently(call: Callable[[], Awaitable[T]], say: Say, patience: float 
             if patience is not None and time.monotonic() - began >= patience:
                 raise
             if not said:
-                say(f"Waiting: {error}")
+                log.info(f"Waiting: {error}")
         await asyncio.sleep(pause)
         pause, said = min(pause * 2, LONGEST_PAUSE), True
 
@@ -36,15 +37,15 @@ async def patiently(call: Callable[[], Awaitable[T]], say: Say, patience: float 
 class Job:
     """It acts only while the record belongs to the attempt, and is of the job, that it was opened for."""
 
-    def __init__(self, backend: Backend, record: Record, say: Say) -> None:
-        self.backend, self.record, self.say = backend, record, say
+    def __init__(self, backend: Backend, record: Record, log: Log) -> None:
+        self.backend, self.record, self.log = backend, record, log
 
     @classmethod
-    async def open(cls, backend: Backend, slot: str, owner: Attempt, say: Say) -> Job:
-        record = await patiently(lambda: backend.read(slot), say)
+    async def open(cls, backend: Backend, slot: str, owner: Attempt, log: Log) -> Job:
+        record = await patiently(lambda: backend.records.read(slot), log)
         if record is None or record.owner != owner:
             raise _superseded(slot, record)
-        return cls(backend, record, say)
+        return cls(backend, record, log)
 
     @property
     def needs_cleaning(self) -> bool:
@@ -52,10 +53,10 @@ class Job:
         return not self.record.removed and (cleanup == "always" or (cleanup == "on_success" and state == "succeeded"))
 
     async def ask(self, call: Callable[[], Awaitable[T]]) -> T:
-        return await patiently(call, self.say)
+        return await patiently(call, self.log)
 
     async def reload(self) -> None:
-        record, mine = await self.backend.read(self.record.slot), self.record
+        record, mine = await self.backend.records.read(self.record.slot), self.record
         if record is None or (record.owner, record.first_generation) != (mine.owner, mine.first_generation):
             raise _superseded(mine.slot, record)
         self.record = record
@@ -63,7 +64,7 @@ class Job:
     async def store(self, record: Record) -> bool:
         """Write once. If someone else wrote first, take up their record and return False."""
         try:
-            self.record = await self.backend.write(record)
+            self.record = await self.backend.records.write(record)
         except Conflict:
             await self.reload()
             return False
@@ -95,7 +96,7 @@ class Job:
     async def remove(self) -> None:
         if self.record.verdict and not self.record.removed:
             await self.ask(lambda: self.backend.remove(self.record))
-            await self.update(lambda record: record.but(removed=True))
+            await self.update(lambda record: record.replace(removed=True))
 
 
 def _superseded(slot: str, record: Record | None) -> Superseded:

@@ -22,7 +22,7 @@ class Model(BaseModel):
     # No defer_build: in pydantic 2.11, threads that first use a model at once can get its parent's validator.
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    def but(self: M, **changes: Any) -> M:
+    def replace(self: M, **changes: Any) -> M:
         return self.model_copy(update=changes)
 
     @classmethod

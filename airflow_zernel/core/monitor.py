@@ -68,8 +68,8 @@ class _Watch:
 
     def __init__(self, job: Job, storage: Storage | None, observer: Observer | None, room: Room) -> None:
         self._job, self._observer, self._room, self._watched = job, observer, room, job.record
-        self._relay = Relay(job.record, job.say, room)
-        self._archive = Archive(job.record, storage, job.say) if storage and job.record.spec.log_url else None
+        self._relay = Relay(job.record, job.log, room)
+        self._archive = Archive(job.record, storage, job.log) if storage and job.record.spec.log_url else None
         self._snapshot: Snapshot | None = None
         self._news = asyncio.Event()
         self._waiting: str | None = None
@@ -152,7 +152,7 @@ class _Watch:
             # Once the end is recorded nobody reads this generation's output again.
             await self._relay.flush()
             if self._archive and not await self._archive.close():
-                record = record.but(spec=record.spec.but(cleanup="never"))
+                record = record.replace(spec=record.spec.replace(cleanup="never"))
         elif record != self._job.record or time.monotonic() - self._saved_at >= CURSOR_INTERVAL:
             record = self._with_cursor(record)
         return record
@@ -161,7 +161,7 @@ class _Watch:
         """A watcher that was frozen, and replaced meanwhile, must not set it back."""
         own = self._archive.hold_back(self._relay.cursor) if self._archive else self._relay.cursor
         ahead = {name: mark for name, mark in own.items() if mark.lines >= record.cursor.get(name, mark).lines}
-        return record.but(cursor={**record.cursor, **ahead})
+        return record.replace(cursor={**record.cursor, **ahead})
 
     async def _save_cursor_on_the_way_out(self) -> None:
         def change(record: Record) -> Record:
@@ -183,4 +183,4 @@ class _Watch:
 
     async def _say(self, text: str) -> None:
         await self._room()
-        self._job.say(text)
+        self._job.log.info(text)

@@ -148,7 +148,7 @@ class Record(Model):
             previous.state != "succeeded" or self.spec.resume == "always"
         )
         is_url = "://" in (previous.checkpoint or "") and self.spec.checkpoint_dir and self.spec.resume != "never"
-        return self.but(avoid=previous.avoid, checkpoint=previous.checkpoint if continues and is_url else None)
+        return self.replace(avoid=previous.avoid, checkpoint=previous.checkpoint if continues and is_url else None)
 
     def is_expired(self, now: float) -> bool:
         return self.verdict is not None and now - self.verdict.at > RETENTION

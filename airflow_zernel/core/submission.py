@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Mapping
 
 from airflow_zernel.core import accounts
-from airflow_zernel.core.backend import Backend, Say
+from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.claim import claim
 from airflow_zernel.core.diagnosis.rules import is_troubled
 from airflow_zernel.core.errors import Conflict, Superseded
 from airflow_zernel.core.halting import halt
 from airflow_zernel.core.job import Job, patiently
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.monitor import glance
 from airflow_zernel.core.output.archive import Storage
 from airflow_zernel.core.record import Diagnosis, Record
@@ -27,7 +28,7 @@ REPLACED = Diagnosis(cause="cancelled", message="A later attempt at the task rep
 async def take_slot(
     backend: Backend,
     draft: Record,
-    say: Say,
+    log: Log,
     check: Callable[[Record], None] = lambda draft: None,
     storage: Storage | None = None,
 ) -> Job:
@@ -38,24 +39,26 @@ async def take_slot(
     if first:  # it has nothing to adopt, so it need not reach the target to fail
         check(draft)
     while True:
-        found = await patiently(lambda: backend.read(draft.slot, None if first else draft.spec.nodes), say, patience)
+        found = await patiently(
+            lambda: backend.records.read(draft.slot, None if first else draft.spec.nodes), log, patience
+        )
         action = claim(found, attempt)
         if found and action == "give_way":
             raise Superseded(f"Job {draft.slot} belongs to a later attempt (try {found.owner.try_number}).")
         # Whoever loses a race here reads the record again, and claims anew.
         with contextlib.suppress(Conflict, Superseded):
             if found and action == "adopt" and not await _is_doomed(backend, found):
-                return await _adopt(backend, found, draft, say)
+                return await _adopt(backend, found, draft, log)
             if not first:
                 check(draft)
-            await patiently(lambda: backend.check(draft, say), say, patience)
-            previous = found and await _retire(Job(backend, found, say), storage, draft.spec.start_timeout)
-            return await _submit(backend, draft, previous, say)
+            await patiently(lambda: backend.check(draft, log), log, patience)
+            previous = found and await _retire(Job(backend, found, log), storage, draft.spec.start_timeout)
+            return await _submit(backend, draft, previous, log)
 
 
 async def stage(job: Job, bundle: Bundle | None) -> None:
-    await job.ask(lambda: job.backend.stage(job.record, bundle, job.say))
-    await job.update(lambda record: record.but(staged=True))
+    await job.ask(lambda: job.backend.stage(job.record, bundle, job.log))
+    await job.update(lambda record: record.replace(staged=True))
 
 
 async def launch(job: Job, values: Mapping[str, str]) -> None:
@@ -63,7 +66,7 @@ async def launch(job: Job, values: Mapping[str, str]) -> None:
     backend = job.backend
     if job.record.hosts is None:
         if job.record.generation > job.record.first_generation:
-            previous = job.record.but(generation=job.record.generation - 1)
+            previous = job.record.replace(generation=job.record.generation - 1)
             await job.ask(lambda: backend.remove(previous, keep_code=True))
         hosts = await job.ask(lambda: backend.place(job.record))
         if hosts is None:
@@ -73,10 +76,10 @@ async def launch(job: Job, values: Mapping[str, str]) -> None:
         return
 
     record, token = job.record, secrets.token_hex(32)
-    job.say(f"Starting {record.name}" + (f" on {', '.join(record.hosts)}." if record.hosts else "."))
+    job.log.info(f"Starting {record.name}" + (f" on {', '.join(record.hosts)}." if record.hosts else "."))
     await job.ask(lambda: backend.start(record, values, token))
     try:
-        await job.update(lambda current: current.but(started=True) if current.name == record.name else current)
+        await job.update(lambda current: current.replace(started=True) if current.name == record.name else current)
     except Superseded:
         await _disown(job, record)
         raise
@@ -87,12 +90,12 @@ async def launch(job: Job, values: Mapping[str, str]) -> None:
 def _placed(record: Record, hosts: list[str]) -> Record:
     if record.stop or record.verdict or record.hosts is not None:
         return record
-    return (accounts.enter(record, "starting", time.time()) if hosts else record).but(hosts=hosts)
+    return (accounts.enter(record, "starting", time.time()) if hosts else record).replace(hosts=hosts)
 
 
 async def _disown(job: Job, started: Record) -> None:
     """Stop a generation that we started too late, unless a retry has adopted it."""
-    current = await job.ask(lambda: job.backend.read(started.slot))
+    current = await job.ask(lambda: job.backend.records.read(started.slot))
     if current is None or current.name != started.name or current.stop:
         await job.ask(lambda: job.backend.stop(started))
 
@@ -107,32 +110,32 @@ async def _is_doomed(backend: Backend, record: Record) -> bool:
     return bool(snapshot and is_troubled(snapshot)) or time.time() >= (record.deadline or float("inf"))
 
 
-async def _adopt(backend: Backend, found: Record, draft: Record, say: Say) -> Job:
-    adopted = await patiently(lambda: backend.write(found.but(owner=draft.owner)), say)
-    say(f"Adopted job {found.name} ({found.state}) from try {found.owner.try_number}.")
+async def _adopt(backend: Backend, found: Record, draft: Record, log: Log) -> Job:
+    adopted = await patiently(lambda: backend.records.write(found.replace(owner=draft.owner)), log)
+    log.info(f"Adopted job {found.name} ({found.state}) from try {found.owner.try_number}.")
     changed = [name for name, value in draft.spec if getattr(found.spec, name) != value]
     changed += [name for name in ("code", "target") if getattr(found, name) != getattr(draft, name)]
     if changed:
-        say(f"WARNING: it keeps the {', '.join(changed)} that it began with. Clear the task to apply the change.")
-    return Job(backend, adopted, say)
+        log.warning(f"it keeps the {', '.join(changed)} that it began with. Clear the task to apply the change.")
+    return Job(backend, adopted, log)
 
 
 async def _retire(job: Job, storage: Storage | None, patience: float) -> Record:
     if not job.record.verdict:
-        job.say(f"Stopping job {job.record.name} of try {job.record.owner.try_number} before starting a new one.")
+        job.log.info(f"Stopping job {job.record.name} of try {job.record.owner.try_number} before starting a new one.")
     await halt(job, REPLACED, storage, patience=patience)
     await job.remove()
     return job.record
 
 
-async def _submit(backend: Backend, draft: Record, previous: Record | None, say: Say) -> Job:
+async def _submit(backend: Backend, draft: Record, previous: Record | None, log: Log) -> Job:
     generation = previous.generation + 1 if previous else 1
-    record = draft.but(
+    record = draft.replace(
         revision=previous and previous.revision,
         generation=generation,
         first_generation=generation,
         phase_since=time.time(),
     ).after(previous)
-    job = Job(backend, await patiently(lambda: backend.write(record), say), say)
-    say(f"Submitting job {record.name}:\n{backend.plan(record)}")
+    job = Job(backend, await patiently(lambda: backend.records.write(record), log), log)
+    log.info(f"Submitting job {record.name}:\n{backend.plan(record)}")
     return job

@@ -13,7 +13,7 @@ from airflow_zernel.operators.train import ZernelTrainOperator
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_zernel.core.backend import Say
+    from airflow_zernel.core.log import Log
     from airflow_zernel.core.spec import Spec
 
 CALLER = Path(__file__).with_name("call_function.py")
@@ -29,16 +29,16 @@ class _ZernelTrainDecoratedOperator(DecoratedOperator, ZernelTrainOperator):
         **ZernelTrainOperator.template_fields_renderers,
     }
 
-    def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
+    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
         from airflow_zernel.decorators.packing import pack_call
 
         call = scratch / "call.json"
         call.write_text(pack_call(self.python_callable, self.op_args, self.op_kwargs, context), encoding="ascii")
         self.script = CALLER
-        spec, members = super()._describe(context, scratch, say)
+        spec, members = super()._describe(context, scratch, log)
         # By its bare name, a node runs the shipped copy, which has the call beside it.
         shipped = {f"script/{CALLER.name}": CALLER, f"script/{call.name}": call}
-        return spec.but(script=CALLER.name), {**members, **shipped}
+        return spec.replace(script=CALLER.name), {**members, **shipped}
 
 
 def zernel_train(python_callable: Callable[..., Any] | None = None, **kwargs: Any) -> TaskDecorator:

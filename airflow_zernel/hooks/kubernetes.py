@@ -32,6 +32,6 @@ class ZernelKubernetesHook(KubernetesHook):
 
 
 async def _greet(backend: KubernetesBackend) -> str:
-    await backend.read("airflow-zernel-connection-test")  # Unlike the version, this needs a login.
+    await backend.records.read("airflow-zernel-connection-test")  # Unlike the version, this needs a login.
     version = await backend.client.call("GET", "/version")
     return f"Connected to Kubernetes {version['gitVersion']}, in the namespace {backend.namespace}."

@@ -35,6 +35,6 @@ class ZernelSSHHook(BaseHook):
 
 async def _greet(backend: Backend) -> None:
     try:
-        await backend.records("")
+        await backend.records.list("")
     finally:
         await backend.close()

@@ -14,7 +14,8 @@ from airflow_zernel.links import LINKS
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_zernel.core.backend import Backend, Say
+    from airflow_zernel.core.backend import Backend
+    from airflow_zernel.core.log import Log
     from airflow_zernel.core.spec import Spec
     from airflow_zernel.runtime.shift import Shift
 
@@ -31,7 +32,7 @@ class JobOperator(BaseOperator):
     operator_extra_links = LINKS
     _shift: Shift | None = None
 
-    def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
+    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
         """Return the spec, and the files to ship by their names in the bundle."""
         raise NotImplementedError
 

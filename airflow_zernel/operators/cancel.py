@@ -36,7 +36,6 @@ class ZernelCancelOperator(BaseOperator):
         from airflow_zernel.core.errors import BadSpec
         from airflow_zernel.runtime import cancelling, outcome
         from airflow_zernel.runtime.connections import targets
-        from airflow_zernel.runtime.logs import say_to
         from airflow_zernel.runtime.questions import Question
 
         why = f"The task {self.task_id} cancelled the job."
@@ -45,6 +44,6 @@ class ZernelCancelOperator(BaseOperator):
             if question.is_foreign:
                 raise BadSpec(f"job: {question.job!r} was started by something else, which has to stop it too.")
             backend = targets.backend_for(self.target, dag_folder(self))
-            return outcome.summary(asyncio.run(cancelling.cancel(backend, question.job, why, say_to(self.log))))
+            return outcome.summary(asyncio.run(cancelling.cancel(backend, question.job, why, self.log)))
         except BadSpec as error:
             raise AirflowFailException(str(error)) from None

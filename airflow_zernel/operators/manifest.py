@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_zernel.backends.kubernetes.manifests.reading import Reading
-    from airflow_zernel.core.backend import Backend, Say
+    from airflow_zernel.core.backend import Backend
+    from airflow_zernel.core.log import Log
     from airflow_zernel.core.spec import Spec
     from airflow_zernel.operators.train import Duration, Later
     from airflow_zernel.runtime.manifest import RenderedManifest
@@ -78,7 +79,7 @@ class ZernelManifestOperator(JobOperator):
         )
         return self._rendered.shown
 
-    def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
+    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
         from airflow_zernel.core.spec import Spec
 
         reading = self._read()

@@ -12,7 +12,7 @@ from airflow_zernel.operators.base import JobOperator, dag_folder
 if TYPE_CHECKING:
     from airflow.sdk import Context, XComArg
 
-    from airflow_zernel.core.backend import Say
+    from airflow_zernel.core.log import Log
     from airflow_zernel.core.spec import Spec
 
 # A Jinja template, or an upstream task's output, can stand for a value of any type.
@@ -99,9 +99,9 @@ class ZernelTrainOperator(JobOperator):
             return {**super().render_template(others, context, *args, **kwargs), **rendered}
         return super().render_template(content, context, *args, **kwargs)
 
-    def _describe(self, context: Context, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
+    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
         from airflow_zernel.core.spec import Spec
         from airflow_zernel.runtime.code import gather
 
         given = {name: value for name in SPEC_FIELDS if (value := getattr(self, name)) is not None}
-        return gather(Spec.from_arguments(given), self.code, dag_folder(self), scratch, say)
+        return gather(Spec.from_arguments(given), self.code, dag_folder(self), scratch, log)

@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.model import Model, Name
 from airflow_zernel.core.shipping import git
 from airflow_zernel.core.shipping.bundle import shipped_files
@@ -21,13 +21,13 @@ class GitSource(Model):
     conn_id: Name | None = None
 
 
-def gather(spec: Spec, code: Any, dag_folder: Path, scratch: Path, say: Say) -> tuple[Spec, dict[str, Path]]:
+def gather(spec: Spec, code: Any, dag_folder: Path, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
     """Return the files by their names in the bundle, and the spec with `script` as the nodes will find it."""
     if code is not None and spec.cwd:
         raise BadSpec(
             "code and cwd: give one. code is shipped and becomes the working directory; cwd is there already."
         )
-    root = None if code is None else _folder(code, dag_folder, scratch, say)
+    root = None if code is None else _folder(code, dag_folder, scratch, log)
     members = {f"work/{name}": path for name, path in shipped_files(root).items()} if root else {}
     if root and not members:
         raise BadSpec(f"code: {root} has no file to ship. Check the folder, and its .gitignore and .zernelignore.")
@@ -38,7 +38,7 @@ def gather(spec: Spec, code: Any, dag_folder: Path, scratch: Path, say: Say) -> 
     if root and script.is_relative_to(root):
         script = script.relative_to(root)
     if f"work/{script}" in members or script in map(Path, spec.files):
-        return spec.but(script=str(script)), members
+        return spec.replace(script=str(script)), members
     if root and not script.is_absolute() and (root / script).is_file():
         raise BadSpec(f"script: {script} is not shipped with code. Move it inside, or out of the ignore files.")
     # A node prefers a file of its own at that path to this copy.
@@ -53,9 +53,9 @@ def gather(spec: Spec, code: Any, dag_folder: Path, scratch: Path, say: Say) -> 
     )
 
 
-def _folder(code: Any, dag_folder: Path, scratch: Path, say: Say) -> Path:
+def _folder(code: Any, dag_folder: Path, scratch: Path, log: Log) -> Path:
     if isinstance(code, dict):
-        return _check_out(code, scratch, say)
+        return _check_out(code, scratch, log)
     if not code or not isinstance(code, str | Path) or "://" in str(code):
         raise BadSpec(f'code: should be a folder, or {{"git": URL, "ref": ..., "conn_id": ...}} (got {code!r}).')
     folder = dag_folder / Path(code).expanduser()
@@ -64,7 +64,7 @@ def _folder(code: Any, dag_folder: Path, scratch: Path, say: Say) -> Path:
     return folder
 
 
-def _check_out(code: dict[str, Any], scratch: Path, say: Say) -> Path:
+def _check_out(code: dict[str, Any], scratch: Path, log: Log) -> Path:
     try:
         source = GitSource.from_arguments(code)
     except BadSpec as error:
@@ -80,5 +80,5 @@ def _check_out(code: dict[str, Any], scratch: Path, say: Say) -> Path:
             found.login, found.password, extras.get("key_file"), extras.get("private_key"), known_hosts
         )
     folder, commit = git.check_out(source.git, source.ref, credentials, scratch)
-    say(f"Fetched {source.ref} of {source.git}: commit {commit}.")
+    log.info(f"Fetched {source.ref} of {source.git}: commit {commit}.")
     return folder

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.compat import conf
-from airflow_zernel.core.backend import Backend, Say
+from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.diagnosis import signatures
 from airflow_zernel.core.identity import Attempt, Task
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.shipping.bundle import Bundle, pack
 
@@ -25,10 +26,10 @@ class Draft:
     bundle: Bundle | None
 
 
-def draw_up(operator: JobOperator, context: Any, task: Task, attempt: Attempt, scratch: Path, say: Say) -> Draft:
+def draw_up(operator: JobOperator, context: Any, task: Task, attempt: Attempt, scratch: Path, log: Log) -> Draft:
     """The bundle lies in `scratch`."""
     began = time.time()
-    spec, members = operator._describe(context, scratch, say)
+    spec, members = operator._describe(context, scratch, log)
     backend = operator._backend()
     bundle = pack(members, scratch / "bundle.tar.gz", backend.code_limit) if members else None
     record = Record(

@@ -10,12 +10,13 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from airflow_zernel.core import accounts
-from airflow_zernel.core.backend import Backend, Say
+from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.decide import decide
 from airflow_zernel.core.diagnosis.rules import diagnose, is_troubled
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import patiently
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.tasks import cancel_all
 
@@ -38,16 +39,16 @@ class Sighting:
         return self.books.verdict.diagnosis if self.books.verdict else None
 
 
-async def find(backend: Backend, job: str, say: Say, patience: float | None = None) -> Record:
-    if record := await patiently(lambda: backend.read(job), say, patience):
+async def find(backend: Backend, job: str, log: Log, patience: float | None = None) -> Record:
+    if record := await patiently(lambda: backend.records.read(job), log, patience):
         return record
     raise BadSpec(f"job: there is no job {job!r} on this target. Give the target of the task that returned it.")
 
 
-async def sightings(backend: Backend, job: str, say: Say) -> AsyncGenerator[Sighting, None]:
+async def sightings(backend: Backend, job: str, log: Log) -> AsyncGenerator[Sighting, None]:
     """About one a second, across restarts, for ever."""
     while True:
-        record = await find(backend, job, say)
+        record = await find(backend, job, log)
         if record.verdict or not record.started:
             yield Sighting(record.state, record)
             await asyncio.sleep(TICK * TICKS_PER_READ / 2)
@@ -57,7 +58,7 @@ async def sightings(backend: Backend, job: str, say: Say) -> AsyncGenerator[Sigh
             async for snapshot in snapshots:
                 # What looks like a failure may be the doing of whoever has restarted or cleaned up the job.
                 if next(ticks) % TICKS_PER_READ == 0 or is_troubled(snapshot):
-                    watched, record = record, await find(backend, job, say)
+                    watched, record = record, await find(backend, job, log)
                     if record.verdict or record.name != watched.name:
                         break
                 yield _judge(record, snapshot, time.time())

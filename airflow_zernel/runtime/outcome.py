@@ -61,7 +61,7 @@ def explain(error: Exception) -> Diagnosis:
 
 def failure(diagnosis: Diagnosis, no_retry_on: Collection[str]) -> exceptions.TrainingFailed:
     treatment = CAUSES[diagnosis.cause]
-    diagnosis, kind = diagnosis.but(advice=diagnosis.advice or treatment.advice), EXCEPTIONS[treatment.blame]
+    diagnosis, kind = diagnosis.replace(advice=diagnosis.advice or treatment.advice), EXCEPTIONS[treatment.blame]
     if diagnosis.cause in no_retry_on:  # Airflow skips the retries of an exception that is also of this type
         kind = type(kind.__name__, (kind, AirflowFailException), {"__module__": kind.__module__})
     return kind(str(diagnosis), storable(diagnosis.model_dump()))

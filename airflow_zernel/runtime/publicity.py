@@ -13,7 +13,7 @@ from airflow.sdk import Asset, BaseHook
 from airflow.sdk.definitions.asset import AssetRef
 
 from airflow_zernel import compat
-from airflow_zernel.core.backend import Say
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.links import DASHBOARD, is_web_address
 from airflow_zernel.runtime import identity, outcome
@@ -27,10 +27,10 @@ PLACEHOLDER = re.compile(r"\{(job|namespace|dag_id|task_id|run_id|from|to)\}")
 
 
 class Publicity:
-    def __init__(self, operator: BaseOperator, context: Context, say: Say) -> None:
-        self._operator, self._context, self._say = operator, context, say
+    def __init__(self, operator: BaseOperator, context: Context, log: Log) -> None:
+        self._operator, self._context, self._log = operator, context, log
         self._began, ti = time.time(), context["ti"]
-        self.board = Board(identity.task_of(ti, ""), identity.attempt_of(ti), say, ask_from_worker)
+        self.board = Board(identity.task_of(ti, ""), identity.attempt_of(ti), log, ask_from_worker)
 
     def show(self, record: Record) -> None:
         """The job has been submitted, adopted or taken up again."""
@@ -55,7 +55,7 @@ class Publicity:
             if record.verdict:
                 _emit_metrics(record)
         except Exception as error:  # Airflow 3.1 raises for a name that OpenTelemetry finds too long
-            self._say(f"WARNING: the job's metrics were not all sent. {error!r}")
+            self._log.warning(f"the job's metrics were not all sent. {error!r}")
 
     def _dashboard(self, record: Record) -> str:
         conn_id = record.target.get("conn_id")
@@ -65,7 +65,7 @@ class Publicity:
             return ""
         url = _dashboard_url(str(pattern), record) if pattern else ""
         if url and not is_web_address(url):
-            self._say(f"WARNING: dashboard_url in the connection {conn_id} should be an http(s) URL with no spaces.")
+            self._log.warning(f"dashboard_url in the connection {conn_id} should be an http(s) URL with no spaces.")
         return url
 
 

@@ -8,8 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from airflow_zernel.core.backend import Backend, Say
+from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.model import Model, Name, matching
 from airflow_zernel.core.record import Diagnosis
 from airflow_zernel.runtime import onlooker, outcome
@@ -54,13 +55,13 @@ class Answer(Model):
     diagnosis: Diagnosis | None = None
 
 
-def answers(backend: Backend, question: Question, say: Say) -> AsyncGenerator[Answer, None]:
+def answers(backend: Backend, question: Question, log: Log) -> AsyncGenerator[Answer, None]:
     """One soon, and more for as long as they are wanted."""
-    return _about_foreign(backend, question) if question.is_foreign else _about_ours(backend, question, say)
+    return _about_foreign(backend, question) if question.is_foreign else _about_ours(backend, question, log)
 
 
-async def _about_ours(backend: Backend, question: Question, say: Say) -> AsyncGenerator[Answer, None]:
-    async with contextlib.aclosing(onlooker.sightings(backend, question.job, say)) as sightings:
+async def _about_ours(backend: Backend, question: Question, log: Log) -> AsyncGenerator[Answer, None]:
+    async with contextlib.aclosing(onlooker.sightings(backend, question.job, log)) as sightings:
         async for sighting in sightings:
             value = {**outcome.summary(sighting.books), "state": sighting.state}
             is_new = sighting.has_saved and value["checkpoint"] not in (None, question.after)

@@ -14,9 +14,10 @@ from typing import TYPE_CHECKING, Any
 from airflow_zernel.compat import AirflowTaskTimeout, TaskDeferred
 from airflow_zernel.core import submission
 from airflow_zernel.core.backend import Backend
+from airflow_zernel.core.blocking import BlockingLoop
 from airflow_zernel.core.claim import claim
 from airflow_zernel.core.decide import EXECUTION_TIMEOUT
-from airflow_zernel.core.errors import BadSpec, Refused, Superseded, ZernelError
+from airflow_zernel.core.errors import BadSpec, Interrupted, Refused, Superseded, ZernelError
 from airflow_zernel.core.halting import halt
 from airflow_zernel.core.identity import Task
 from airflow_zernel.core.job import Job
@@ -24,8 +25,6 @@ from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.runtime import drafts, identity, outcome
 from airflow_zernel.runtime.connections import secrets, targets
-from airflow_zernel.runtime.logs import say_to
-from airflow_zernel.runtime.loop import Interrupted, WorkerLoop
 from airflow_zernel.runtime.publicity import Publicity
 from airflow_zernel.triggers.job import ZernelJobTrigger
 
@@ -46,9 +45,9 @@ class Shift:
     def __init__(self, operator: JobOperator, context: Context) -> None:
         self._operator, self._context, self._ti = operator, context, context["ti"]
         self._attempt = identity.attempt_of(self._ti)
-        self._say = say_to(operator.log)
-        self._publicity = Publicity(operator, context, self._say)
-        self._loop = WorkerLoop()
+        self._log = operator.log
+        self._publicity = Publicity(operator, context, self._log)
+        self._loop = BlockingLoop()
         self._backend: Backend | None = None
         self._job: Job | None = None
 
@@ -65,7 +64,7 @@ class Shift:
             with _without_collection():
                 self._backend = targets.backend_for(target) if target else self._operator._backend()
             name = slot or self._task().slot
-            self._job = self._loop.run(Job.open(self._backend, name, self._attempt, self._say))
+            self._job = self._loop.run(Job.open(self._backend, name, self._attempt, self._log))
             if trouble and not self._job.record.verdict:
                 raise trouble
             return self._job
@@ -83,16 +82,16 @@ class Shift:
         finally:
             if self._backend:
                 with contextlib.suppress(Interrupted, asyncio.TimeoutError):
-                    self._loop.run(self._backend.close(), timeout=5)
+                    self._loop.run(asyncio.wait_for(self._backend.close(), 5))
             self._loop.close()
 
     def _submit(self) -> Job:
         task = self._task()
         with tempfile.TemporaryDirectory(prefix="zernel-") as scratch:
             with _without_collection():
-                draft = drafts.draw_up(self._operator, self._context, task, self._attempt, Path(scratch), self._say)
+                draft = drafts.draw_up(self._operator, self._context, task, self._attempt, Path(scratch), self._log)
             self._backend = draft.backend
-            taking = submission.take_slot(draft.backend, draft.record, self._say, _check_needs, targets.storage)
+            taking = submission.take_slot(draft.backend, draft.record, self._log, _check_needs, targets.storage)
             job = self._job = self._loop.run(taking)
             if not job.record.staged:
                 self._loop.run(submission.stage(job, draft.bundle))
@@ -104,7 +103,7 @@ class Shift:
                 self._loop.run(submission.launch(job, secrets.resolve(job.record.spec.secrets)))
             if job.record.started and not job.record.spec.wait_for_completion:
                 if job.record.spec.log_url:
-                    self._say(f"WARNING: {NO_UPLOAD}")
+                    self._log.warning(f"{NO_UPLOAD}")
                 self._publicity.conclude(job.record)
                 return outcome.summary(job.record)
             self._publicity.show(job.record)
@@ -145,7 +144,7 @@ class Shift:
                 if reason := self._reason_to_stop(job.record, error):
                     self._halt(job, reason)
                 else:
-                    self._say(f"Job {job.record.name} is left running, for the next try to adopt.")
+                    self._log.info(f"Job {job.record.name} is left running, for the next try to adopt.")
             raise
 
     def _inherited_job(self) -> Job | None:
@@ -154,9 +153,9 @@ class Shift:
             return None
         with contextlib.suppress(ZernelError, asyncio.TimeoutError):
             self._backend = self._backend or self._operator._backend()
-            record = self._loop.run(self._backend.read(self._task().slot), timeout=GLIMPSE_PATIENCE)
+            record = self._loop.run(asyncio.wait_for(self._backend.records.read(self._task().slot), GLIMPSE_PATIENCE))
             if record and claim(record, self._attempt) != "give_way":
-                return Job(self._backend, record, self._say)
+                return Job(self._backend, record, self._log)
         return None
 
     def _task(self) -> Task:
@@ -177,24 +176,24 @@ class Shift:
         try:
             return identity.task_state(record.task) in identity.OVER
         except Exception as error:  # with no answer, the job lives
-            self._say(f"WARNING: Airflow did not give the task's state: {error}")
+            self._log.warning(f"Airflow did not give the task's state: {error}")
             return False
 
     def _halt(self, job: Job, reason: Diagnosis) -> None:
-        self._say(f"Stopping job {job.record.name}. {reason.message}")
+        self._log.info(f"Stopping job {job.record.name}. {reason.message}")
         try:
             self._loop.run(halt(job, reason, targets.storage, self._publicity.board))
         except ZernelError as error:
-            self._say(f"WARNING: the stop is not confirmed. Check with `airflow-zernel list`. {error}")
+            self._log.warning(f"the stop is not confirmed. Check with `airflow-zernel list`. {error}")
         else:
             self._clean_up(job)
 
     def _clean_up(self, job: Job) -> None:
         """Leftovers are no reason to fail a task whose job has ended."""
         try:
-            self._loop.run(job.clean_up(), timeout=CLEAN_UP_PATIENCE)
+            self._loop.run(asyncio.wait_for(job.clean_up(), CLEAN_UP_PATIENCE))
         except (ZernelError, asyncio.TimeoutError) as error:
-            self._say(f"WARNING: the job was not cleaned up, which `airflow-zernel gc` can do later. {error}")
+            self._log.warning(f"the job was not cleaned up, which `airflow-zernel gc` can do later. {error}")
 
     def _failure(self, diagnosis: Diagnosis) -> Exception:
         failure = outcome.failure(diagnosis, self._operator.no_retry_on or ())

@@ -83,11 +83,10 @@ class ZernelJobSensor(BaseSensorOperator):
         return question, backend_for(self.target, dag_folder(self))
 
     async def _ask(self, question: Question, backend: Backend) -> Answer:
-        from airflow_zernel.runtime.logs import say_to
         from airflow_zernel.runtime.questions import Answer, answers
 
         try:
-            async with contextlib.aclosing(answers(backend, question, say_to(self.log))) as stream:
+            async with contextlib.aclosing(answers(backend, question, self.log)) as stream:
                 return await asyncio.wait_for(anext(stream), min(POKE_PATIENCE, max(self.timeout, 10)))
         except asyncio.TimeoutError:
             return Answer(kind="not_yet", message=f"There is no word of job {question.job} yet.")

@@ -21,7 +21,6 @@ from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.tasks import see_through
 from airflow_zernel.runtime import identity
 from airflow_zernel.runtime.connections import targets
-from airflow_zernel.runtime.logs import say_to
 from airflow_zernel.runtime.tab.board import Board
 from airflow_zernel.triggers import logpipe
 from airflow_zernel.triggers.base import OnceTrigger
@@ -88,7 +87,7 @@ class ZernelJobTrigger(OnceTrigger):
 
     async def _open(self) -> Job:
         self._backend = await targets.abackend_for(self.target)
-        return await Job.open(self._backend, self.slot, Attempt(**self.owner), say_to(self.log))
+        return await Job.open(self._backend, self.slot, Attempt(**self.owner), self.log)
 
     async def _follow(self, job: Job) -> None:
         """Until a worker is needed, or for ever if the task turns out to be over.
@@ -165,11 +164,11 @@ class ZernelJobTrigger(OnceTrigger):
 
 
 def _monitor(job: Job) -> Monitor:
-    return Monitor(job, targets.storage, Board(job.record.task, job.record.owner, job.say), logpipe.room)
+    return Monitor(job, targets.storage, Board(job.record.task, job.record.owner, job.log), logpipe.room)
 
 
 async def _stop(job: Job, state: str) -> None:
     if not job.record.verdict:
-        job.say(f"Stopping job {job.record.name}, since its task is now {state}.")
+        job.log.info(f"Stopping job {job.record.name}, since its task is now {state}.")
     await _monitor(job).halt(Diagnosis(cause="cancelled", message="The task was stopped in Airflow."))
     await job.clean_up()

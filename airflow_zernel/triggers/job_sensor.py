@@ -10,7 +10,6 @@ from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.runtime import outcome
 from airflow_zernel.runtime.connections import targets
-from airflow_zernel.runtime.logs import say_to
 from airflow_zernel.runtime.questions import Answer, Question, answers
 from airflow_zernel.triggers.base import OnceTrigger
 
@@ -33,12 +32,12 @@ class ZernelJobSensorTrigger(OnceTrigger):
         return event
 
     async def _wait(self, backend: Backend) -> Answer:
-        say, said = say_to(self.log), None
+        log, said = self.log, None
         try:
-            async with contextlib.aclosing(answers(backend, Question(**self.question), say)) as stream:
+            async with contextlib.aclosing(answers(backend, Question(**self.question), log)) as stream:
                 while (answer := await anext(stream)).kind == "not_yet":
                     if answer.message != said:
-                        say(said := answer.message)
+                        log.info(said := answer.message)
                 return answer
         except BadSpec as error:
             return Answer(kind="failed", message=str(error), diagnosis=outcome.explain(error))

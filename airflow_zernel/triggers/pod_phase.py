@@ -32,9 +32,7 @@ class ZernelPodPhaseTrigger(OnceTrigger):
         from airflow_zernel.backends.kubernetes.watching import phases
 
         try:
-            answer = await phases.wait(
-                backend, phases.Question(**self.question), lambda text: self.log.info("%s", text)
-            )
+            answer = await phases.wait(backend, phases.Question(**self.question), self.log)
         finally:
             await backend.close()
         return answer._asdict()

@@ -15,6 +15,7 @@ from airflow_zernel import ZernelTrainOperator
 from airflow_zernel.core import submission
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.job import Job
+from airflow_zernel.core.log import NoLog
 from airflow_zernel.runtime import drafts
 from airflow_zernel.triggers.job import ZernelJobTrigger
 from airflow_zernel.ui import KEY_PREFIX
@@ -62,13 +63,13 @@ class Crowd:
     def start_jobs(self, arguments, hosts=None):
         """Return their triggers. `hosts` are given to the jobs in turn."""
         operator = ZernelTrainOperator(task_id="it", dag=DAG(self._run.dag_id), **arguments)
-        draft = drafts.draw_up(operator, {}, self._task(0), OWNER, workspace.folder("scratch"), print)
+        draft = drafts.draw_up(operator, {}, self._task(0), OWNER, workspace.folder("scratch"), NoLog())
         self._backend = draft.backend
 
         async def start(index):
             place = [hosts[index % len(hosts)]] if hosts else []
-            record = draft.record.but(task=self._task(index), staged=True, hosts=place)
-            job = Job(draft.backend, await draft.backend.write(record), lambda text: None)
+            record = draft.record.replace(task=self._task(index), staged=True, hosts=place)
+            job = Job(draft.backend, await draft.backend.records.write(record), NoLog())
             await submission.launch(job, {})
             return job.record
 
@@ -77,7 +78,9 @@ class Crowd:
 
     def states(self):
         """Of the jobs, by their records."""
-        return [each.state for each in self._for_each(lambda each: self._backend.read(each.slot), self._records)]
+        return [
+            each.state for each in self._for_each(lambda each: self._backend.records.read(each.slot), self._records)
+        ]
 
     def renew_triggerer(self):
         """Start one that has no past, and runs nothing but the probe."""

@@ -16,6 +16,7 @@ from airflow_zernel.agent.reporting.redaction import Redactor
 from airflow_zernel.core.facts import parse_event
 from airflow_zernel.core.output.relay import Relay
 from tests.recovery.facts import ending, exit_, record
+from tests.support.logs import ListLog
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)
 
@@ -47,14 +48,14 @@ def logged(stream):
     """The task's log, as lines."""
 
     async def relay_all():
-        relay = Relay(record(), said.append)
+        relay = Relay(record(), said)
         running = asyncio.create_task(relay.run())
         for raw in stream:
             relay.add(parse_event(raw, "stream", 0, None)[0])
         await asyncio.wait_for(relay.flush(), 60)
         running.cancel()
 
-    said = []
+    said = ListLog()
     asyncio.run(relay_all())
     return [line for entry in said for line in entry.split("\n")]
 

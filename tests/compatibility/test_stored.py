@@ -79,7 +79,7 @@ def test_trigger_arguments_open(runner, row):
 @pytest.mark.parametrize("sample", CONFIG_MAPS, ids=["agents", "manifest"])
 def test_a_record_on_a_cluster_is_found_and_opens(runner, cluster, namespace, sample):
     cluster.create({**sample, "metadata": {**sample["metadata"], "resourceVersion": None}}, namespace)
-    [record] = Cluster(cluster.conn_id).run(namespace, lambda backend: backend.records("production"))
+    [record] = Cluster(cluster.conn_id).run(namespace, lambda backend: backend.records.list("production"))
     stored = json.loads(sample["data"]["record.json"])
     assert like(record.model_dump(mode="json"), stored) == stored
     assert record.slot == sample["metadata"]["name"]

@@ -3,11 +3,13 @@ import asyncio
 import pytest
 from upath import UPath
 
+from airflow_zernel.core.log import NoLog
 from airflow_zernel.core.output import archive as archive_module
 from airflow_zernel.core.output.archive import Archive
 from airflow_zernel.core.record import Mark
 from tests.core.records import TASK, draft
 from tests.core.test_relay import batch
+from tests.support.logs import ListLog
 
 
 @pytest.fixture
@@ -24,9 +26,9 @@ async def feed(archive, *batches):
 def test_a_second_watcher_completes_the_log_of_one_that_died(record, tmp_path, monkeypatch):
     async def run():
         monkeypatch.setattr(archive_module, "PART_BYTES", 40)
-        first = await feed(Archive(record, UPath, print), batch(0, 4), batch(4, 2))
+        first = await feed(Archive(record, UPath, NoLog()), batch(0, 4), batch(4, 2))
         assert first.hold_back({"s0": Mark(lines=6, position="at 6")}) == {"s0": Mark(lines=6, position="at 4")}
-        second = await feed(Archive(record, UPath, print), batch(2, 4), batch(9, 1), batch(12, 0))
+        second = await feed(Archive(record, UPath, NoLog()), batch(2, 4), batch(9, 1), batch(12, 0))
         assert await second.close()
         await second.discard_parts()
 
@@ -40,10 +42,10 @@ def test_a_second_watcher_completes_the_log_of_one_that_died(record, tmp_path, m
 
 def test_a_store_that_fails_is_reported_once(record, tmp_path):
     (tmp_path / TASK.slot).write_text("a file, where the folder should be")
-    said = []
+    said = ListLog()
 
     async def run():
-        return await (await feed(Archive(record, UPath, said.append), batch(0, 1))).close()
+        return await (await feed(Archive(record, UPath, said), batch(0, 1))).close()
 
     assert asyncio.run(run()) is False
     assert ["cannot write" in text for text in said] == [True, False]
@@ -55,7 +57,7 @@ def test_what_a_store_refused_for_a_while_goes_up_later(record, tmp_path, monkey
     (obstacle := tmp_path / TASK.slot).touch()
 
     async def run():
-        archive = await feed(Archive(record, UPath, print), batch(0, 1))
+        archive = await feed(Archive(record, UPath, NoLog()), batch(0, 1))
         obstacle.unlink()
         return await (await feed(archive, batch(1, 1))).close()
 
@@ -66,7 +68,7 @@ def test_what_a_store_refused_for_a_while_goes_up_later(record, tmp_path, monkey
 def test_a_watcher_that_comes_late_does_not_replace_the_whole_log_with_its_end(record, tmp_path):
     async def run():
         for lines in (batch(0, 100), batch(97, 3)):
-            archive = await feed(Archive(record, UPath, print), lines)
+            archive = await feed(Archive(record, UPath, NoLog()), lines)
             assert await archive.close()
             await archive.discard_parts()
 

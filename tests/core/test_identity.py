@@ -16,4 +16,4 @@ def test_any_task_has_a_valid_name(dag_id, task_id):
 
 def test_every_part_of_a_tasks_identity_changes_its_slot():
     changes = {"deployment": "staging", "dag_id": "DAG", "task_id": "train_", "run_id": "other", "map_index": 0}
-    assert len({TASK.slot, *(TASK.but(**{name: value}).slot for name, value in changes.items())}) == 6
+    assert len({TASK.slot, *(TASK.replace(**{name: value}).slot for name, value in changes.items())}) == 6

@@ -35,7 +35,7 @@ class World(RuleBasedStateMachine):
         """Compare and swap."""
         if record.revision != (self.record and self.record.revision):
             return False
-        self.record = record.but(revision=next(self.ids))
+        self.record = record.replace(revision=next(self.ids))
         return True
 
     def snapshot(self, record):
@@ -79,7 +79,7 @@ class World(RuleBasedStateMachine):
         assert action != "give_way"
         if action == "adopt":
             assert self.submitted_after[self.record.first_generation] == self.clears[attempt], "a clear trains again"
-            self.has_claimed = self.write(self.record.but(owner=attempt))
+            self.has_claimed = self.write(self.record.replace(owner=attempt))
         elif action == "replace" and not self.record.verdict:
             self.halt()
         else:
@@ -87,21 +87,21 @@ class World(RuleBasedStateMachine):
                 assert self.record.verdict.diagnosis or self.record.stop, "a retry never throws a success away"
             number = self.record.generation + 1 if self.record else 1
             self.submitted_after[number] = self.clears[attempt]
-            new = draft(attempt).but(generation=number, first_generation=number, phase_since=self.now)
-            self.has_claimed = self.write(new.but(revision=self.record and self.record.revision))
+            new = draft(attempt).replace(generation=number, first_generation=number, phase_since=self.now)
+            self.has_claimed = self.write(new.replace(revision=self.record and self.record.revision))
 
     def carry_on(self):
         record = self.record
         if record.stop or record.verdict or record.started:
             return
         if not record.staged:
-            self.write(record.but(staged=True))
+            self.write(record.replace(staged=True))
         elif record.hosts is None:
-            self.write(record.but(hosts=["gpu1"]))
+            self.write(record.replace(hosts=["gpu1"]))
         elif record.generation not in self.generations:
             self.generations[record.generation] = "running"
         else:
-            self.write(record.but(started=True))
+            self.write(record.replace(started=True))
 
     @precondition(lambda self: not self.attempts[-1].is_last and not self.is_over)
     @rule()

@@ -8,6 +8,7 @@ from airflow_zernel.core.output import relay as relay_module
 from airflow_zernel.core.output.relay import Relay
 from airflow_zernel.core.record import Mark
 from tests.core.records import draft
+from tests.support.logs import ListLog
 
 
 def batch(first, count, node=0):
@@ -18,8 +19,8 @@ def relayed(batches, record=None):
     """The lines that are logged, and the cursor."""
 
     async def run():
-        entries = []
-        relay = Relay(record or draft(nodes=2), entries.append)
+        entries = ListLog()
+        relay = Relay(record or draft(nodes=2), entries)
         for each in batches:
             relay.add(each)
         running = asyncio.create_task(relay.run())
@@ -40,7 +41,7 @@ def test_repeats_are_dropped_and_gaps_counted():
 
 
 def test_it_resumes_in_the_middle_of_a_batch():
-    lines, _ = relayed([batch(0, 4)], draft().but(cursor={"s0": Mark(lines=3)}))
+    lines, _ = relayed([batch(0, 4)], draft().replace(cursor={"s0": Mark(lines=3)}))
     assert lines == ["[rank 0] 3"]
 
 

@@ -14,6 +14,7 @@ from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.shipping.bundle import pack
 from airflow_zernel.core.spec import Spec
+from tests.support.logs import ListLog
 
 PATIENCE = 120
 HOLD = "import time; print('holding'); time.sleep(600)"
@@ -71,32 +72,34 @@ class Driver:
 
     def __init__(self, backend, loop):
         self.backend, self._loop = backend, loop
-        self.said, self.started = [], []
+        self.said, self.started = ListLog(), []
 
     def call(self, work):
         return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, PATIENCE), self._loop).result()
 
     def __getattr__(self, name):
-        return lambda *arguments, **options: self.call(getattr(self.backend, name)(*arguments, **options))
+        of_records = {"read": "read", "write": "write", "records": "list", "forget": "delete"}
+        method = getattr(self.backend.records, of_records[name]) if name in of_records else getattr(self.backend, name)
+        return lambda *arguments, **options: self.call(method(*arguments, **options))
 
     def check(self, record):
-        self.call(self.backend.check(record, self.said.append))
+        self.call(self.backend.check(record, self.said))
 
     def stage(self, record, bundle):
-        self.call(self.backend.stage(record, bundle, self.said.append))
+        self.call(self.backend.stage(record, bundle, self.said))
 
     def placed(self, record, bundle=None):
-        record = self.write(record.but(code=bundle.digest) if bundle else record)
+        record = self.write(record.replace(code=bundle.digest) if bundle else record)
         self.stage(record, bundle)
         hosts = self.place(record)
         assert hosts, "there is no room for the job"
-        return self.write(record.but(hosts=hosts))
+        return self.write(record.replace(hosts=hosts))
 
     def submit(self, record, bundle=None, secrets=None):
         record = self.placed(record, bundle)
         self.started.append(record)
         self.start(record, secrets or {}, "token")
-        return self.write(record.but(started=True))
+        return self.write(record.replace(started=True))
 
     def until(self, record, condition):
         """Watch the job from its cursor until `condition(seen)`."""

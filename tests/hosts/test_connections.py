@@ -32,7 +32,7 @@ def test_workers_that_an_sshd_turns_away_in_a_rush_try_again(pool, new_sshd, sta
     workers = [pool(login, hosts="gpu1", state_dir=f"{state_dir}/{number}") for number in range(8)]
 
     async def rush():
-        return await asyncio.gather(*(worker.backend.read("slot", 1) for worker in workers))
+        return await asyncio.gather(*(worker.backend.records.read("slot", 1) for worker in workers))
 
     assert workers[0].call(rush()) == [None] * 8
 
@@ -84,11 +84,11 @@ def test_a_job_can_still_write_when_its_event_loop_shuts_down(connection, hosts,
         try:
             await asyncio.Event().wait()
         finally:
-            written.append(await asyncio.wait_for(backend.write(record.but(ran=1)), 120))
+            written.append(await asyncio.wait_for(backend.records.write(record.replace(ran=1)), 120))
             await backend.close()
 
     async def triggerer():
-        task = asyncio.create_task(trigger(await backend.write(new_record())))
+        task = asyncio.create_task(trigger(await backend.records.write(new_record())))
         await asyncio.sleep(0)
         return task
 

@@ -48,9 +48,9 @@ def test_a_job_moves_off_a_dead_node_0_with_its_record_and_code_and_a_reboot_is_
         driver.stop(record)
     driver.until(record, lambda seen: seen.presences == ["unreachable", "ended"])
 
-    moved = driver.read(record.slot, 2).but(generation=2, hosts=None, started=False)
+    moved = driver.read(record.slot, 2).replace(generation=2, hosts=None, started=False)
     driver.remove(record)
-    moved = driver.write(moved.but(hosts=driver.place(moved)))
+    moved = driver.write(moved.replace(hosts=driver.place(moved)))
     driver.started.append(moved)
     driver.start(moved, {}, "token")
     assert moved.hosts == ["gpu2", "gpu3"]
@@ -71,7 +71,7 @@ def test_a_host_that_was_cut_off_is_only_unreachable_and_is_cleaned_before_it_is
     driver.until(record, lambda seen: seen.presences == ["up"])
     assert hosts.processes("gpu1", "job.py cut-off")
 
-    assert driver.place(record.but(generation=2)) == ["gpu1"]
+    assert driver.place(record.replace(generation=2)) == ["gpu1"]
     assert not hosts.processes("gpu1", "job.py cut-off")
 
 

@@ -117,7 +117,7 @@ def test_cards_that_went_while_a_worker_was_dead_mean_a_preemption(smi, local, r
     rival.submit(new_record(HOLD, gpus_per_node=3))
 
     local.start(record, {}, "token")
-    faults = [node.fault and node.fault.cause for node in local.until_ended(record.but(started=True)).nodes]
+    faults = [node.fault and node.fault.cause for node in local.until_ended(record.replace(started=True)).nodes]
     assert faults == ["preempted", None]
 
 
@@ -152,7 +152,7 @@ def test_tasks_of_different_logins_get_disjoint_cards_on_all_nodes_or_none(pool,
     cards = {"gpu1": [], "gpu2": []}
     for (driver, record), hosts in zip(jobs, places, strict=True):
         if hosts:
-            record = driver.write(record.but(hosts=hosts))
+            record = driver.write(record.replace(hosts=hosts))
             driver.start(record, {}, "token")
             seen = driver.until_holding(record)
             for node, host in enumerate(hosts):

@@ -61,7 +61,7 @@ def test_a_stop_before_the_start_ends_the_job_for_good(local, state):
 )
 def test_a_frozen_worker_cannot_start_what_the_record_has_left_behind(local, state, change):
     record = local.placed(new_record(HOLD))
-    local.write(record.but(**change))
+    local.write(record.replace(**change))
     local.start(record, {}, "token")
     assert local.first_snapshot(record).nodes[0].presence == "ended"
     assert not list(state.glob("jobs/*/*/plan.json"))
@@ -71,7 +71,7 @@ def test_a_new_job_never_takes_a_forgotten_job_s_result(local):
     old = new_record()
     local.run(old)
     local.forget(local.read(old.slot))
-    again = new_record("raise SystemExit(3)").but(task=old.task)
+    again = new_record("raise SystemExit(3)").replace(task=old.task)
     assert local.until_ended(local.submit(again)).states == ["failed"]
 
 
@@ -83,7 +83,7 @@ def test_all_of_a_large_output_comes_before_the_end_and_can_be_resumed(local):
     assert seen.lines == expected
 
     middle = next(batch for batch in seen.batches if batch.lines and batch.first > 20_000)
-    resumed = record.but(cursor={middle.stream: Mark(lines=middle.first, position=middle.position)})
+    resumed = record.replace(cursor={middle.stream: Mark(lines=middle.first, position=middle.position)})
     assert local.until_ended(resumed).lines == expected[middle.first :]
 
 
@@ -144,7 +144,7 @@ def test_a_state_folder_may_have_any_name(drive, tmp_path):
 def test_removing_a_generation_leaves_later_ones(local, state):
     first = local.submit(new_record("import os; os.makedirs('cache/sealed'); os.chmod('cache', 0o500)"))
     local.until_ended(first)
-    second = local.submit(new_record(HOLD).but(task=first.task, revision=first.revision, generation=2))
+    second = local.submit(new_record(HOLD).replace(task=first.task, revision=first.revision, generation=2))
     local.until_holding(second)
     local.remove(first)
     assert list((state / "jobs" / first.slot).iterdir()) == [folder_of(state, second)]
@@ -157,7 +157,7 @@ def test_old_records_folders_and_code_are_pruned_unless_a_job_still_runs(local, 
     old, recent, running = map(local.submit, [new_record(), new_record(), new_record(HOLD)], bundles)
     for record, at in ((old, long_ago), (recent, time.time())):
         local.until_ended(record)
-        local.write(record.but(verdict=Verdict(at=at)))
+        local.write(record.replace(verdict=Verdict(at=at)))
     local.until_holding(running)
     copy = state / "records" / f"{running.slot}.json"
     copy.write_text(json.dumps({**json.loads(copy.read_text()), "expires": long_ago}))

@@ -60,7 +60,7 @@ def test_of_writers_who_read_the_same_revision_exactly_one_wins(worker, homes):
     record = new_record()
 
     async def race(record):
-        writes = (driver.backend.write(record.but(ran=number)) for number in range(6))
+        writes = (driver.backend.records.write(record.replace(ran=number)) for number in range(6))
         return await asyncio.gather(*writes, return_exceptions=True)
 
     for _ in range(3):
@@ -73,23 +73,23 @@ def test_a_host_that_was_away_neither_hides_a_write_nor_admits_a_stale_one(worke
     driver = worker()
     stale = driver.write(new_record())
     driver.pool.down = "a"
-    newer = driver.write(stale.but(ran=1))
+    newer = driver.write(stale.replace(ran=1))
     driver.pool.down = ""
     assert driver.read(stale.slot) == newer
     assert driver.records("tests") == [newer]
     assert driver.records("another deployment") == []
     with pytest.raises(Conflict):
-        driver.write(stale.but(ran=2))
+        driver.write(stale.replace(ran=2))
 
     driver.pool.down = "bc"
     with pytest.raises(Unreachable, match="newest record"):
-        driver.write(newer.but(ran=3))
+        driver.write(newer.replace(ran=3))
 
 
 def test_a_forgotten_record_does_not_come_back_with_a_host_that_was_away(worker):
     driver = worker()
     first = driver.write(new_record())
-    second = driver.write(first.but(ran=1))
+    second = driver.write(first.replace(ran=1))
     driver.forget(first)
     assert driver.read(first.slot) == second
 
@@ -97,7 +97,7 @@ def test_a_forgotten_record_does_not_come_back_with_a_host_that_was_away(worker)
     driver.forget(second)
     driver.pool.down = ""
     assert (driver.read(first.slot), driver.records("tests")) == (None, [])
-    assert driver.write(first.but(revision=None)) == driver.read(first.slot)
+    assert driver.write(first.replace(revision=None)) == driver.read(first.slot)
 
 
 def test_no_job_is_ruled_out_or_started_without_a_majority(worker):
@@ -114,14 +114,14 @@ def test_no_job_is_ruled_out_or_started_without_a_majority(worker):
         with pytest.raises(Unreachable, match="Too few hosts answer"):
             driver.read("another-slot")
         assert driver.place(record) is None
-        assert "more than half of the pool" in driver.first_snapshot(record.but(hosts=None)).waiting
+        assert "more than half of the pool" in driver.first_snapshot(record.replace(hosts=None)).waiting
         with pytest.raises(Unreachable, match="more than half of the pool"):
             driver.start(record, {}, "token")
 
 
 def test_a_record_of_a_later_release_is_refused_and_not_taken_for_absent(worker):
     driver = worker("a")
-    record = driver.write(new_record().but(version=2))
+    record = driver.write(new_record().replace(version=2))
     with pytest.raises(Refused, match="upgrade"):
         driver.read(record.slot)
 
@@ -154,8 +154,8 @@ def test_large_code_shows_progress_and_reaches_a_further_spare_only_when_it_is_u
     assert driver.said[-1].startswith("Uploaded 6 of 6 MiB")
 
     bundle.path.unlink()  # a restart is another worker's job
-    record = record.but(generation=2, avoid=["a", "b"])
-    record = driver.write(record.but(hosts=driver.place(record)))
+    record = record.replace(generation=2, avoid=["a", "b"])
+    record = driver.write(record.replace(hosts=driver.place(record)))
     driver.start(record, {}, "token")
     assert driver.until_ended(record).lines == [str(3 * 2**20)]
     assert uploads(driver) == ["c"]
@@ -172,7 +172,7 @@ def test_damaged_code_is_not_kept(worker, tmp_path):
 def test_hosts_are_taken_in_order_and_the_latest_offender_last(worker):
     driver = worker()
     assert driver.place(new_record(nodes=2)) == ["a", "b"]
-    assert driver.place(new_record(nodes=2).but(avoid=["b", "a"])) == ["c", "b"]
+    assert driver.place(new_record(nodes=2).replace(avoid=["b", "a"])) == ["c", "b"]
 
 
 def test_a_host_s_side_runs_on_python_3_8(drive, tmp_path):

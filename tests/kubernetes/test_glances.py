@@ -13,7 +13,7 @@ def test_a_watch_that_follows_a_glance_gets_its_snapshot(runner, site):
     async def look_often():
         backend = task.operator._backend()
         try:
-            record = await backend.read(task.value["job"])
+            record = await backend.records.read(task.value["job"])
             return [await asyncio.wait_for(glance(backend, record), 60) for _ in range(40)]
         finally:
             await backend.close()

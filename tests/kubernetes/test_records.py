@@ -19,18 +19,18 @@ def test_a_record_is_written_and_forgotten_only_by_whoever_read_it_last(ns):
     _, record = draft()
 
     async def act(backend):
-        first = await backend.write(record)
-        second = await backend.write(first.but(staged=True))
+        first = await backend.records.write(record)
+        second = await backend.records.write(first.replace(staged=True))
         for stale in (record, first):
             with pytest.raises(Conflict):
-                await backend.write(stale)
-        await backend.forget(first)
-        assert await backend.records("test") == [second]
-        assert await backend.records("another deployment") == []
-        await backend.forget(second)
-        assert await backend.read(record.slot) is None
+                await backend.records.write(stale)
+        await backend.records.delete(first)
+        assert await backend.records.list("test") == [second]
+        assert await backend.records.list("another deployment") == []
+        await backend.records.delete(second)
+        assert await backend.records.read(record.slot) is None
         with pytest.raises(Conflict):
-            await backend.write(second)
+            await backend.records.write(second)
 
     with_backend(ns, act)
 
@@ -39,9 +39,9 @@ def test_a_submission_prunes_its_own_deployments_expired_records_with_their_left
     kept = ns.run(cleanup="never").value["job"]
 
     async def expire(backend):
-        record, long_ago = await backend.read(kept), Verdict(at=time.time() - RETENTION - 60)
-        await backend.write(record.but(verdict=long_ago))
-        return await backend.write(draft(record={"verdict": long_ago})[1])
+        record, long_ago = await backend.records.read(kept), Verdict(at=time.time() - RETENTION - 60)
+        await backend.records.write(record.replace(verdict=long_ago))
+        return await backend.records.write(draft(record={"verdict": long_ago})[1])
 
     foreign = with_backend(ns, expire)
     new = ns.run().value["job"]
@@ -52,8 +52,8 @@ def test_a_submission_prunes_its_own_deployments_expired_records_with_their_left
 
 def test_a_generation_that_was_stopped_is_not_started(ns):
     async def act(backend):
-        record = await backend.write(draft({"namespace": ns.name})[1])
-        await backend.write(record.but(verdict=Verdict(at=time.time())))
+        record = await backend.records.write(draft({"namespace": ns.name})[1])
+        await backend.records.write(record.replace(verdict=Verdict(at=time.time())))
         await backend.start(record, {}, "token")
 
     with_backend(ns, act)

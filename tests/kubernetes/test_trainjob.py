@@ -12,6 +12,7 @@ from tests.kubernetes.crds import install_copy
 from tests.kubernetes.namespaces import kinds, node_pod
 from tests.kubernetes.offline import draft, manifests, required_keys, requiring
 from tests.support.cluster import upstream_file
+from tests.support.logs import ListLog
 from tests.support.waiting import wait_until
 
 FILES = {"2.0": ".v2.0.1", "2.1": ".v2.1.0", "2.3": ""}
@@ -35,9 +36,9 @@ def check(ns, monkeypatch):
         _, record = draft({"kind": "TrainJob", "runtime": "stock", "namespace": ns.name, **(options or {})}, **spec)
 
         async def attempt(backend):
-            warnings = []
+            warnings = ListLog()
             try:
-                await backend.check(record, warnings.append)
+                await backend.check(record, warnings)
             except Unreachable:  # A new CRD's schema is published a moment later.
                 return None
             return yaml.safe_load(backend.plan(record)), "\n".join(warnings)

@@ -117,6 +117,6 @@ def test_arriving_boards_load_a_few_views_at_a_time_and_all_in_the_end():
             await board(running(owner=attempt), snapshot(1))
             await asyncio.sleep(0.01)
 
-    in_each_trigger(lambda trigger: observe(ATTEMPT.but(id=secrets.token_hex(8))))
+    in_each_trigger(lambda trigger: observe(ATTEMPT.replace(id=secrets.token_hex(8))))
 
     assert (answers.most_open, len(stored)) == (4, TRIGGERS)

@@ -12,6 +12,7 @@ import pytest
 from airflow_zernel import targets
 from airflow_zernel.backends.hosts.pool import Pool
 from tests.support.counting import ApiRequests
+from tests.support.logs import ListLog
 from tests.support.waiting import holds_for, wait_until
 
 JOBS = 3
@@ -37,8 +38,8 @@ def deferred(runner, **arguments):
 @contextmanager
 def following(triggers, gate, monkeypatch):
     """From when each has logged its job's first line. On leaving, the jobs end, and every trigger must fire."""
-    said = []
-    monkeypatch.setattr("airflow_zernel.triggers.job.say_to", lambda log: said.append)
+    said = ListLog()
+    monkeypatch.setattr("airflow_zernel.triggers.job.ZernelJobTrigger.log", said)
     monkeypatch.setattr("airflow_zernel.triggers.base.WORKER_EXIT_SECONDS", 0)
 
     async def follow(trigger):

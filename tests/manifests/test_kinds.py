@@ -13,6 +13,7 @@ from airflow_zernel import ZernelManifestOperator
 from airflow_zernel.backends.kubernetes.manifests.foreign import watch_object
 from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, find
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.log import NoLog
 from airflow_zernel.runtime.connections.clusters import Cluster
 from tests.kubernetes.crds import install_copy
 from tests.kubernetes.namespaces import Namespace
@@ -44,7 +45,7 @@ def install(cluster, job):
 
 def read_example(name, **arguments):
     task = ZernelManifestOperator(task_id="t", manifest=upstream_file(f"examples/{name}"), **arguments)
-    return task._describe({}, Path(), print)[0], task._read().companions
+    return task._describe({}, Path(), NoLog())[0], task._read().companions
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -15,6 +15,7 @@ from airflow_zernel.backends.kubernetes import documents
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.identity import Attempt, Task
+from airflow_zernel.core.log import NoLog
 from airflow_zernel.core.record import Record
 
 JOB = """\
@@ -56,7 +57,7 @@ def operator(tmp_path):
 
 @pytest.fixture
 def spec(operator):
-    return lambda manifest, **arguments: operator(manifest, **arguments)._describe({}, Path(), print)[0]
+    return lambda manifest, **arguments: operator(manifest, **arguments)._describe({}, Path(), NoLog())[0]
 
 
 def job_of(spec, deadline=None):

@@ -14,7 +14,7 @@ def suffer(job, cause, now=1000, **status):
     seen = snapshot(node(0, **status), node(1, fault=Fault(cause, "it happened")))
     while (decision := decide(job, seen, now)).action == "wait":
         job = decision.record
-    return decision.record.but(hosts=["gpu0", "gpu1"], started=True)
+    return decision.record.replace(hosts=["gpu0", "gpu1"], started=True)
 
 
 @pytest.mark.parametrize("cause", ["hardware", "driver", "network", "port_in_use", "node_lost"])
@@ -83,7 +83,7 @@ def test_time_and_gpu_hours_add_up_over_restarts():
 
 
 def test_time_in_a_queue_after_a_place_was_taken_back_is_not_starting_time():
-    job = decide(record().but(hosts=[]), snapshot(Node(0, "starting"), Node(1, "starting")), 5).record
+    job = decide(record().replace(hosts=[]), snapshot(Node(0, "starting"), Node(1, "starting")), 5).record
     queued = snapshot(Node(0, "queued"), Node(1, "queued"))
     job = decide(decide(job, queued, 10).record, queued, 10_000).record
     assert (job.phase, job.stop) == ("queued", None)

@@ -149,7 +149,7 @@ def test_in_a_partition_the_node_that_most_have_lost_is_blamed_and_in_a_tie_each
     nodes = [node(index, ending=ending("peer_lost", index, peer=0 if index else 1)) for index in range(3)]
     assert where(judge(*nodes)) == ("node_lost", None, "gpu0")
     assert judge(*nodes[:2]).host == "gpu1"
-    again = record().but(restarts=[Restart(at=0, cause="node_lost", host="gpu1")])
+    again = record().replace(restarts=[Restart(at=0, cause="node_lost", host="gpu1")])
     assert judge(*nodes[:2], of=again).host == "gpu0"
 
 
@@ -162,7 +162,7 @@ def test_our_own_stop_is_never_the_cause():
     first = Diagnosis(cause="image_pull", message="no such image")
     for reason in ("requested", "signalled"):
         stopped = node(0, ending=ending(reason, 0))
-        assert judge(stopped, of=record(1).but(stop=Stop(diagnosis=first, at=0))).cause == "image_pull"
+        assert judge(stopped, of=record(1).replace(stop=Stop(diagnosis=first, at=0))).cause == "image_pull"
 
 
 def test_a_command_that_launches_its_own_ranks_gives_the_one_that_failed():

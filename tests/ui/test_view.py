@@ -88,7 +88,7 @@ def test_nodes_restarts_and_texts_are_bounded_and_the_odd_node_stays(view):
     for at in range(10, 3000, 10):
         record = accounts.next_generation(record, Snapshot(()), Restart(at=at, cause="preempted", counted=False))
         view.see(record, None, at)
-        view.see(record := record.but(hosts=[], started=True, phase="running", phase_since=at + 1), None, at + 1)
+        view.see(record := record.replace(hosts=[], started=True, phase="running", phase_since=at + 1), None, at + 1)
     seen = snapshot(1, nodes=500, metrics={"x" * 9999 + str(n): "y" * 9999 for n in range(200)})
     seen = Snapshot((*seen.nodes[:-1], Node(499, "unreachable", "gpu499")))
     view.see(record, seen, 4000)
@@ -121,7 +121,7 @@ def test_a_restart_replaces_the_steps_that_are_redone_and_an_old_status_changes_
     last = snapshot(30, step=30)
     record = accounts.next_generation(record, last, Restart(at=60, cause="node_lost", step=30))
     view.see(record, last, 60)
-    record = record.but(hosts=["gpu2"], started=True, phase="running", phase_since=70)
+    record = record.replace(hosts=["gpu2"], started=True, phase="running", phase_since=70)
     view.see(record, snapshot(1, step=15, metrics={"loss": 86}), 71)
 
     assert view.curves.points["loss"] == [(10, 90), (15, 86)]
@@ -166,7 +166,7 @@ def test_a_quiet_job_writes_nothing_and_a_busy_one_seldom(database):
 
 def test_many_busy_jobs_share_one_budget(database):
     database.now = 5  # they have just begun, so each alone would write every 2 s
-    attempts = [ATTEMPT.but(id=f"{n:04}") for n in range(50)]
+    attempts = [ATTEMPT.replace(id=f"{n:04}") for n in range(50)]
     boards = [(database.board(attempt), running(owner=attempt)) for attempt in attempts]
     for step in range(10):
         for board, record in boards:
@@ -188,7 +188,7 @@ def test_the_next_watcher_carries_on_and_one_that_wakes_late_does_no_harm(databa
 
 
 def test_a_stale_try_leaves_the_next_one_alone(database):
-    later = ATTEMPT.but(id="0002", try_number=2)
+    later = ATTEMPT.replace(id="0002", try_number=2)
     database.observe(database.board(later), running(owner=later), snapshot(1, step=1))
     database.observe(database.board(), running(), snapshot(9, step=9))
 

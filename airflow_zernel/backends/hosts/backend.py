@@ -16,9 +16,10 @@ from airflow_zernel.backends.hosts.ledger import Ledger
 from airflow_zernel.backends.hosts.placing import Placer
 from airflow_zernel.backends.hosts.pool import Pool, at_once
 from airflow_zernel.backends.hosts.target import LocalTarget, Options, SSHTarget
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec, Unreachable
-from airflow_zernel.core.facts import Lines, Node, Snapshot
+from airflow_zernel.core.facts import Found, Lines, Node, Snapshot
+from airflow_zernel.core.log import Log
+from airflow_zernel.core.monitor import glance
 from airflow_zernel.core.record import RETENTION, Record
 from airflow_zernel.core.shipping.bundle import Bundle
 
@@ -32,7 +33,7 @@ class HostsBackend:
         self._target, self._pool, self._warnings = target, pool, warnings
         self._local = isinstance(target, LocalTarget)
         self._options = target if isinstance(target, Options) else Options(gpus=_inherited_gpus())
-        self._ledger = Ledger(pool)
+        self.records = Ledger(pool)
         self._placer = Placer(pool, self._options, target.python, one_machine=self._local)
 
     @property
@@ -66,32 +67,22 @@ class HostsBackend:
         }
         return "\n".join(f"{name + ':':16}{text}".replace("\n", "\n" + " " * 16) for name, text in rows.items() if text)
 
-    async def check(self, record: Record, say: Say) -> None:
+    async def check(self, record: Record, log: Log) -> None:
         self._validate(record)
         for warning in self._warnings:
-            say(f"WARNING: {warning}")
+            log.warning(warning)
         if record.spec.image and not self._options.container:
-            say(f"image is unused: {'a local job' if self._local else 'without container=, the job'} has no container.")
+            log.info(
+                f"image is unused: {'a local job' if self._local else 'without container=, the job'} has no container."
+            )
         needed = self._placer.hosts_needed(record)
-        fit = preflight.judge(await self._placer.survey(record), needed, say)
+        fit = preflight.judge(await self._placer.survey(record), needed, log)
         if len(fit) >= needed > 1:
-            await preflight.check_network(self._pool, fit, needed, self._options.interface, say)
+            await preflight.check_network(self._pool, fit, needed, self._options.interface, log)
 
-    async def read(self, slot: str, nodes: int | None = None) -> Record | None:
-        return await self._ledger.read(slot, nodes)
-
-    async def write(self, record: Record) -> Record:
-        return await self._ledger.write(record)
-
-    async def records(self, deployment: str) -> list[Record]:
-        return await self._ledger.records(deployment)
-
-    async def forget(self, record: Record) -> None:
-        await self._ledger.forget(record)
-
-    async def stage(self, record: Record, bundle: Bundle | None, say: Say) -> None:
+    async def stage(self, record: Record, bundle: Bundle | None, log: Log) -> None:
         if bundle:
-            await shipping.stage(self._pool, bundle, self._placer.preference(record), record.spec.nodes, say)
+            await shipping.stage(self._pool, bundle, self._placer.preference(record), record.spec.nodes, log)
         await self._pool.ask_all(self._pool.names, "prune", retention=RETENTION)
 
     async def place(self, record: Record) -> list[str] | None:
@@ -99,7 +90,7 @@ class HostsBackend:
 
     async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
         assert record.hosts
-        await self._ledger.spread(record)
+        await self.records.spread(record)
         if record.code:
             await shipping.complete(self._pool, record.code, record.hosts)
         link = await self._start_node(record, 0, secrets, {"token": token, "addresses": [], "port": 0})
@@ -114,6 +105,12 @@ class HostsBackend:
         if not record.hosts:
             return self._watch_for_room(record)
         return watching.watch(self._pool, record)
+
+    async def snapshot(self, record: Record, *, with_progress: bool = False) -> Snapshot:
+        return await glance(self, record)
+
+    async def find(self, slot: str, draft: Record | None = None) -> list[Found]:
+        raise NotImplementedError
 
     async def stop(self, record: Record) -> None:
         """Tell every node that can be reached, and only then raise for the others."""

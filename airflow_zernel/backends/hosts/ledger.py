@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import secrets
 import time
+from collections.abc import Sequence
 
 from airflow_zernel.agent.serve.records import Copy, revision
 from airflow_zernel.backends.hosts.pool import Answers, Pool
@@ -19,7 +20,7 @@ class Ledger:
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
-    async def read(self, slot: str, nodes: int | None) -> Record | None:
+    async def read(self, slot: str, nodes: int | None = None) -> Record | None:
         answers = await self._copies("records.read", slot)
         record = _record(_newest(answers))
         is_sure = self._pool.is_majority(answers.given) or len(answers.missing) < (nodes or 1)
@@ -27,7 +28,7 @@ class Ledger:
             raise answers.error("Too few hosts answer to tell whether this task has a job.")
         return record
 
-    async def records(self, deployment: str) -> list[Record]:
+    async def list(self, deployment: str) -> Sequence[Record]:
         answers = await self._pool.ask_all(self._pool.names, "records.all", deployment=deployment)
         if not answers.given:
             raise answers.error()
@@ -36,9 +37,9 @@ class Ledger:
         return [record for slot in sorted(newest) if (record := _record(newest[slot]))]
 
     async def write(self, record: Record) -> Record:
-        return record.but(revision=_label(await self._replace(record, record.model_dump_json())))
+        return record.replace(revision=_label(await self._replace(record, record.model_dump_json())))
 
-    async def forget(self, record: Record) -> None:
+    async def delete(self, record: Record) -> None:
         try:
             await self._replace(record, None)
         except Conflict:
@@ -67,7 +68,7 @@ class Ledger:
             raise Conflict(f"The record of {record.slot} was written through another host at the same moment.")
         return copy
 
-    async def _decide(self, copy: Copy, names: list[str]) -> list[str]:
+    async def _decide(self, copy: Copy, names: Sequence[str]) -> Sequence[str]:
         """Let the first host that can take the copy settle a race. Returns the hosts after it."""
         failed: Answers[None] = Answers()
         for position, name in enumerate(names):
@@ -79,7 +80,7 @@ class Ledger:
                 return names[position + 1 :]
         raise Unreachable(str(failed.error("No host can store the job's record.")))
 
-    async def _copies(self, op: str, slot: str, own: list[str] | None = None) -> Answers[Copy | None]:
+    async def _copies(self, op: str, slot: str, own: Sequence[str] | None = None) -> Answers[Copy | None]:
         answers = await self._pool.ask_all([*self._pool.names, *(own or ())], op, slot=slot)
         if not answers.given:
             raise answers.error()
@@ -117,7 +118,7 @@ def _record(copy: Copy | None) -> Record | None:
     if copy is None or copy["record"] is None:
         return None
     try:
-        return Record.model_validate_json(copy["record"]).but(revision=_label(copy))
+        return Record.model_validate_json(copy["record"]).replace(revision=_label(copy))
     except ValueError as error:
         advice = "If a later airflow-zernel wrote it, upgrade this one."
         raise Refused(f"The record of {copy['slot']} cannot be read. {advice}\n{error}") from None

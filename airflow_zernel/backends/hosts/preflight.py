@@ -8,13 +8,13 @@ from typing import Any
 
 from airflow_zernel.backends.hosts.placing import Survey
 from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import Refused, Unreachable
+from airflow_zernel.core.log import Log
 
 NETWORK_ADVICE = "Training needs every TCP port open between the hosts. Check their firewalls, or set interface=."
 
 
-def judge(survey: Survey, needed: int, say: Say) -> list[str]:
+def judge(survey: Survey, needed: int, log: Log) -> list[str]:
     """Return the fit hosts, the free ones first. One that falls short only fails a job that cannot do without it."""
     reports, missing = survey.reports.given, survey.reports.missing
     fit = [name for name, report in reports.items() if not report.problems]
@@ -25,13 +25,13 @@ def judge(survey: Survey, needed: int, say: Say) -> list[str]:
         heading = f"The job needs {needed} host{'s' * (needed > 1)}, and {len(fit)} can run it."
         raise Refused("\n".join([heading, *shortfalls]))
     for shortfall in shortfalls:
-        say(f"WARNING: not using {shortfall}")
+        log.warning(f"not using {shortfall}")
     for warning in _grouped((name, warning) for name in fit for warning in reports[name].warnings):
-        say(f"WARNING: {warning}")
+        log.warning(f"{warning}")
     return sorted(fit, key=lambda name: name not in survey.free)
 
 
-async def check_network(pool: Pool, fit: list[str], needed: int, interface: str | None, say: Say) -> None:
+async def check_network(pool: Pool, fit: list[str], needed: int, interface: str | None, log: Log) -> None:
     """Try the calls that a job makes first, and those that a spare would make in a node's place."""
     nodes, spares = fit[:needed], fit[needed:]
     listening = await pool.ask_all(fit, "preflight.await_calls", interface=interface)
@@ -45,7 +45,7 @@ async def check_network(pool: Pool, fit: list[str], needed: int, interface: str 
         raise Refused("\n".join([*refusals, NETWORK_ADVICE]))
     # A spare that has gone silent since is passed over when it is needed.
     for failure in filter(None, spare_failures.given.values()):
-        say(f"WARNING: {failure} A job that uses this spare may not start. {NETWORK_ADVICE}")
+        log.warning(f"{failure} A job that uses this spare may not start. {NETWORK_ADVICE}")
 
 
 async def _failures(pool: Pool, listening: Answers[Any], calls: list[tuple[str, str]]) -> Answers[str | None]:

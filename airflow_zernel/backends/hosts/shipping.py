@@ -10,8 +10,8 @@ from functools import partial
 from pathlib import Path
 
 from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import Refused
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.shipping.bundle import Bundle
 
 CHUNK = 2**20
@@ -22,12 +22,12 @@ PROGRESS_SECONDS = 5
 Source = Callable[[int], Awaitable[bytes]]
 
 
-async def stage(pool: Pool, bundle: Bundle, wanted: list[str], nodes: int, say: Say) -> None:
+async def stage(pool: Pool, bundle: Bundle, wanted: list[str], nodes: int, log: Log) -> None:
     """`wanted` are the hosts in the order in which they are likely to be used."""
     sizes = await pool.ask_all(wanted, "code.size", digest=bundle.digest)
     names = list(sizes.given)[: None if bundle.size <= SMALL else nodes + 1]
     lacking = _one_a_disk(pool, [name for name in names if sizes.given[name] is None])
-    progress = _Progress(bundle.size * len(lacking), say)
+    progress = _Progress(bundle.size * len(lacking), log)
 
     async def source(offset: int) -> bytes:
         return await asyncio.to_thread(_read, bundle.path, offset)
@@ -36,7 +36,7 @@ async def stage(pool: Pool, bundle: Bundle, wanted: list[str], nodes: int, say: 
     if not sent.given and not any(sizes.given.values()):
         raise Answers(missing=sizes.missing | sent.missing).error("No host could take the code.")
     if not lacking:
-        say("The code is unchanged, and on the hosts already.")
+        log.info("The code is unchanged, and on the hosts already.")
 
 
 async def complete(pool: Pool, digest: str, hosts: list[str]) -> None:
@@ -56,15 +56,17 @@ async def complete(pool: Pool, digest: str, hosts: list[str]) -> None:
 
 
 class _Progress:
-    def __init__(self, total: int, say: Say) -> None:
-        self._total, self._say, self._done = total, say, 0
+    def __init__(self, total: int, log: Log) -> None:
+        self._total, self._log, self._done = total, log, 0
         self._began = self._said = time.monotonic()
 
     def add(self, size: int) -> None:
         self._done += size
         if (now := time.monotonic()) - self._said >= PROGRESS_SECONDS:
             self._said, done = now, self._done / 2**20
-            self._say(f"Uploaded {done:.0f} of {self._total / 2**20:.0f} MiB ({done / (now - self._began):.1f} MiB/s).")
+            self._log.info(
+                f"Uploaded {done:.0f} of {self._total / 2**20:.0f} MiB ({done / (now - self._began):.1f} MiB/s)."
+            )
 
 
 async def _send(pool: Pool, name: str, digest: str, size: int, read: Source, progress: _Progress | None = None) -> None:

@@ -79,4 +79,8 @@ class SSHTarget(Target, Options):
 
     def with_hostfile_read(self) -> SSHTarget:
         """A triggerer may not have the file, and the file may change under a running job."""
-        return self.but(hosts=read_hostfile(Path(self.hostfile).expanduser()), hostfile=None) if self.hostfile else self
+        return (
+            self.replace(hosts=read_hostfile(Path(self.hostfile).expanduser()), hostfile=None)
+            if self.hostfile
+            else self
+        )

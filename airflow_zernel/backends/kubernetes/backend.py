@@ -31,9 +31,10 @@ from airflow_zernel.backends.kubernetes.building.profile import read_profile
 from airflow_zernel.backends.kubernetes.building.trainjob import TrainJob
 from airflow_zernel.backends.kubernetes.store import Store
 from airflow_zernel.backends.kubernetes.watching.watch import Watch
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec, Refused
-from airflow_zernel.core.facts import Lines, Snapshot
+from airflow_zernel.core.facts import Found, Lines, Snapshot
+from airflow_zernel.core.log import Log, NoLog, WarningList
+from airflow_zernel.core.monitor import glance
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.shipping.bundle import Bundle
 
@@ -75,7 +76,7 @@ class KubernetesBackend:
         return self._connected
 
     @property
-    def _store(self) -> Store:
+    def records(self) -> Store:
         return Store(self.client, self.namespace)
 
     async def close(self) -> None:
@@ -90,33 +91,22 @@ class KubernetesBackend:
             notes.append(f"The profile {kind.options.profile} is read from the cluster, and laid under this pod.")
         if isinstance(kind, TrainJob) and not kind.is_inspected:
             notes.append("This is for Trainer 2.3 and a cluster runtime. What is submitted suits what the cluster has.")
-        objects = filter(
-            None, (kind.job((), _unsaid if kind.is_inspected else notes.append), kind.service(), kind.pod_group())
-        )
+        log = WarningList()
+        objects = filter(None, (kind.job((), log), kind.service(), kind.pod_group()))
+        if not kind.is_inspected:  # or `check` has given them already
+            notes += [f"WARNING: {warning}" for warning in log.warnings]
         placed = [{**each, "metadata": {**each["metadata"], "namespace": self.namespace}} for each in objects]
         return "".join(f"# {note}\n" for note in notes) + yaml.dump_all(placed, Dumper=_Dumper, sort_keys=False)
 
-    async def check(self, record: Record, say: Say) -> None:
+    async def check(self, record: Record, log: Log) -> None:
         kind = await self._with_profile(record)
-        await preflight.check(self.client, kind, say)
+        await preflight.check(self.client, kind, log)
         self._checked = kind
 
-    async def read(self, slot: str, nodes: int | None = None) -> Record | None:
-        return await self._store.read(slot)
-
-    async def write(self, record: Record) -> Record:
-        return await self._store.write(record)
-
-    async def records(self, deployment: str) -> list[Record]:
-        return await self._store.all(deployment)
-
-    async def forget(self, record: Record) -> None:
-        await self._store.forget(record.slot, record.revision)
-
-    async def stage(self, record: Record, bundle: Bundle | None, say: Say) -> None:
+    async def stage(self, record: Record, bundle: Bundle | None, log: Log) -> None:
         """The agent goes with each generation's plan, which only the same version of it can read."""
-        await self._store.prune(record.task.deployment)
-        if bundle and (owner := await self._store.owner(record)):
+        await self.records.prune(record.task.deployment)
+        if bundle and (owner := await self.records.owner(record)):
             await shipping.upload(self.client, self.namespace, record, bundle, owner)
 
     async def place(self, record: Record) -> list[str] | None:
@@ -124,7 +114,7 @@ class KubernetesBackend:
 
     async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
         client, kind = self.client, self._kind(record)
-        owner = await self._store.owner(record)
+        owner = await self.records.owner(record)
         if not owner:
             return
         if not kind.is_inspected:
@@ -136,14 +126,14 @@ class KubernetesBackend:
             (CONFIG_MAPS, await asyncio.to_thread(shipping.plan_object, record, plan, kind.options.kind)),
             (SECRETS, shipping.secret_object(record, secrets, token)),
             (SERVICES, kind.service()),
-            (kind.resource, kind.job(chunks, _unsaid)),
+            (kind.resource, kind.job(chunks, NoLog())),
         ):
             if body:
                 await client.ensure(resource, self.namespace, _owned(body, owner))
         if (group := kind.pod_group()) and (job := await client.get(kind.resource, self.namespace, kind.name)):
             # A training operator that is set up for Volcano follows only a group that its job controls.
             await client.ensure(POD_GROUPS, self.namespace, _owned(group, reference(job, controller=True)))
-        if not await self._store.owner(record):
+        if not await self.records.owner(record):
             # It was stopped meanwhile, perhaps by someone who found nothing to delete yet.
             await self.stop(record)
 
@@ -151,6 +141,12 @@ class KubernetesBackend:
         async with aclosing(Watch(self.credentials, self.client, kind_of(record)).run()) as facts:
             async for fact in facts:
                 yield replace(fact, has_room=True) if record.hosts is None and isinstance(fact, Snapshot) else fact
+
+    async def snapshot(self, record: Record, *, with_progress: bool = False) -> Snapshot:
+        return await glance(self, record)
+
+    async def find(self, slot: str, draft: Record | None = None) -> list[Found]:
+        raise NotImplementedError
 
     async def stop(self, record: Record) -> None:
         """Pods keep what they have mounted, and a worker that is being killed may get no further than this."""
@@ -170,7 +166,7 @@ class KubernetesBackend:
         )
 
     async def set_priority(self, slot: str, priority_class: str) -> None:
-        record = await self.read(slot)
+        record = await self.records.read(slot)
         kind = kind_of(record) if record and not record.verdict else None
         if not (kind and (job := await self.client.get(kind.resource, self.namespace, kind.name))):
             raise Refused(f"There is no waiting job {slot} in the namespace {self.namespace}.")
@@ -191,7 +187,7 @@ class KubernetesBackend:
         kind = kind_of(record)
         if kind.options.profile:
             base = await read_profile(self.client, self.namespace, kind.options.profile)
-            kind.options = kind.options.but(pod_template=merge(base, kind.options.pod_template))
+            kind.options = kind.options.replace(pod_template=merge(base, kind.options.pod_template))
         return kind
 
     async def _remove_generation(self, name: str, kind_name: str) -> None:
@@ -199,10 +195,6 @@ class KubernetesBackend:
         doomed = [(kind.resource, kind.object_name(name)), *((resource, name) for resource in kind.companions)]
         await asyncio.gather(*(self.client.delete(resource, self.namespace, each) for resource, each in doomed))
         await self.client.delete(CONFIG_MAPS, self.namespace, name)
-
-
-def _unsaid(warning: str) -> None:
-    """For warnings that `check` has given already."""
 
 
 def _owned(body: Object, owner: Object) -> Object:

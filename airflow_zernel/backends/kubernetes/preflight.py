@@ -21,20 +21,20 @@ from airflow_zernel.backends.kubernetes.api.resources import (
     Resource,
 )
 from airflow_zernel.backends.kubernetes.building.kinds import Kind
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec, Conflict, Refused
+from airflow_zernel.core.log import Log
 
 POD_LOGS = Resource("v1", "Pod", "pods/log")
 
 
-async def check(client: Client, kind: Kind, say: Say) -> None:
+async def check(client: Client, kind: Kind, log: Log) -> None:
     if not await is_served(client, kind.resource):
         raise BadSpec(await _alternatives(client, kind))
     await require_permissions(client, kind.options.namespace, _needs(kind))
     await kind.inspect(client)
-    admitted = await _rehearse(client, kind, say)
+    admitted = await _rehearse(client, kind, log)
     if kind.options.kueue_queue:
-        await _check_kueue(client, kind, admitted, say)
+        await _check_kueue(client, kind, admitted, log)
     if kind.options.volcano_queue:
         await _check_volcano(client, kind)
     if priority := kind.options.priority_class:
@@ -89,11 +89,11 @@ async def require_permissions(client: Client, namespace: str, needs: Iterable[tu
         )
 
 
-async def _rehearse(client: Client, kind: Kind, say: Say) -> Object | None:
+async def _rehearse(client: Client, kind: Kind, log: Log) -> Object | None:
     """The job as it would be stored, after the cluster's validation and its webhooks."""
     namespace = kind.options.namespace
     try:
-        return await client.create(kind.resource, namespace, kind.job((), say), dry_run=True)
+        return await client.create(kind.resource, namespace, kind.job((), log), dry_run=True)
     except Conflict:
         return None
     except Forbidden:
@@ -109,11 +109,11 @@ async def _rehearse(client: Client, kind: Kind, say: Say) -> Object | None:
         raise BadSpec(f"The cluster refuses the {kind.resource.kind}: {error}\nCheck {where}.") from None
 
 
-async def _check_kueue(client: Client, kind: Kind, admitted: Object | None, say: Say) -> None:
+async def _check_kueue(client: Client, kind: Kind, admitted: Object | None, log: Log) -> None:
     options = kind.options
     if admitted and not queues.is_suspended(admitted):
-        say(
-            f"WARNING: kueue_queue: this cluster does not queue a {kind.resource.kind} in {options.namespace}, so the "
+        log.warning(
+            f"kueue_queue: this cluster does not queue a {kind.resource.kind} in {options.namespace}, so the "
             "job starts at once, outside any quota. Is Kueue installed, with that kind in its integrations.frameworks?"
         )
         return

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 
 from pydantic import ValidationError
@@ -23,7 +24,7 @@ class Store:
     def __init__(self, client: Client, namespace: str) -> None:
         self._client, self._namespace = client, namespace
 
-    async def read(self, slot: str) -> Record | None:
+    async def read(self, slot: str, nodes: int | None = None) -> Record | None:
         if not re.fullmatch(names.DNS_NAME, str(slot)):  # It is someone's typing, and must not become a path.
             return None
         stored = await self._client.get(CONFIG_MAPS, self._namespace, slot)
@@ -46,12 +47,15 @@ class Store:
                 stored = await self._client.call("PUT", CONFIG_MAPS.path(self._namespace, record.slot), body)
             except NotFound:
                 raise Conflict(f"The record of {record.slot} has been deleted.") from None
-        return record.but(revision=stored["metadata"]["resourceVersion"])
+        return record.replace(revision=stored["metadata"]["resourceVersion"])
 
-    async def all(self, deployment: str) -> list[Record]:
+    async def list(self, deployment: str) -> Sequence[Record]:
         return [_load(each) for each in await self._client.list(CONFIG_MAPS, self._namespace, _of(deployment))]
 
-    async def forget(self, slot: str, revision: str | None) -> None:
+    async def delete(self, record: Record) -> None:
+        await self._delete(record.slot, record.revision)
+
+    async def _delete(self, slot: str, revision: str | None) -> None:
         with suppress(Conflict):
             await self._client.delete(CONFIG_MAPS, self._namespace, slot, revision=revision)
 
@@ -59,7 +63,7 @@ class Store:
         selector = f"{_of(deployment)},{names.EXPIRES}<{int(time.time())}"
         expired = await self._client.list(CONFIG_MAPS, self._namespace, selector, only_metadata=True)
         for each in expired[:PRUNED_AT_ONCE]:
-            await self.forget(each["metadata"]["name"], each["metadata"]["resourceVersion"])
+            await self._delete(each["metadata"]["name"], each["metadata"]["resourceVersion"])
 
 
 def _of(deployment: str) -> str:
@@ -77,7 +81,7 @@ def _dump(record: Record) -> Object:
 def _load(stored: Object) -> Record:
     metadata = stored["metadata"]
     try:
-        return Record.model_validate_json(dig(stored, "data", FILE) or "").but(revision=metadata["resourceVersion"])
+        return Record.model_validate_json(dig(stored, "data", FILE) or "").replace(revision=metadata["resourceVersion"])
     except ValidationError:
         raise Refused(
             f"The ConfigMap {metadata['namespace']}/{metadata['name']} is not a record that this version of "

@@ -41,7 +41,7 @@ def diagnose(record: Record, snapshot: Snapshot) -> Diagnosis:
     message = diagnosis.message
     if len(message) > LONGEST_MESSAGE:
         message = f"{message[: LONGEST_MESSAGE // 3]}\n...\n{message[-LONGEST_MESSAGE // 2 :]}"
-    return diagnosis.but(message=message, advice=diagnosis.advice or CAUSES[diagnosis.cause].advice)
+    return diagnosis.replace(message=message, advice=diagnosis.advice or CAUSES[diagnosis.cause].advice)
 
 
 class _Case:
@@ -164,7 +164,7 @@ class _Case:
             for rank in (node.status or {}).get("finished", ()):
                 remark = f"Rank {rank} exited with code 0 while others still needed it."
                 advice = "Give every rank the same number of steps, and let all reach each collective call."
-                yield secondary[0].diagnosis("user_error", advice, remark).but(rank=rank, host=node.host)
+                yield secondary[0].diagnosis("user_error", advice, remark).replace(rank=rank, host=node.host)
         yield from (each.diagnosis("network", each.hint) for each in secondary if each.words.cause == "network")
         # If ranks on two nodes each saw the other hang up, something between them did.
         yield secondary[0].diagnosis("network" if len({each.node.index for each in secondary}) > 1 else "unknown")

@@ -11,8 +11,8 @@ from typing import Any
 
 from asgiref.sync import sync_to_async
 
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.facts import Lines
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Mark, Record
 
 PART_BYTES = 8 * 1024 * 1024
@@ -35,9 +35,9 @@ class _Part:
 
 
 class Archive:
-    def __init__(self, record: Record, storage: Storage, say: Say) -> None:
+    def __init__(self, record: Record, storage: Storage, log: Log) -> None:
         self._url = f"{(record.spec.log_url or '').rstrip('/')}/{record.slot}"
-        self._generation, self._storage, self._say = record.generation, storage, say
+        self._generation, self._storage, self._log = record.generation, storage, log
         self._unsaved: dict[str, list[_Part]] = {}
         self._size, self._saved_at = 0, time.monotonic()
         self._has_dropped = self._has_warned = False
@@ -62,7 +62,7 @@ class Archive:
         held = dict(cursor)
         for stream, (oldest, *_) in self._unsaved.items():
             if stream in cursor and int(oldest.name.rpartition(".")[2]) < cursor[stream].lines:
-                held[stream] = cursor[stream].but(position=oldest.position)
+                held[stream] = cursor[stream].replace(position=oldest.position)
         return held
 
     async def close(self) -> bool:
@@ -70,7 +70,7 @@ class Archive:
         await self._save()
         is_joined = await self._store(self._join)
         if not (is_whole := is_joined and not self._unsaved and not self._has_dropped):
-            self._say(f"WARNING: log_dir: {self._url} lacks some of the output, so the job is not cleaned up.")
+            self._log.warning(f"log_dir: {self._url} lacks some of the output, so the job is not cleaned up.")
         return is_whole
 
     async def _save(self) -> None:
@@ -87,7 +87,7 @@ class Archive:
             await sync_to_async(action, thread_sensitive=False)(*arguments)
         except Exception as error:  # each store's library has its own, and none is worth a training run
             if not self._has_warned:
-                self._say(f"WARNING: log_dir: cannot write to {self._url}: {error!r}")
+                self._log.warning(f"log_dir: cannot write to {self._url}: {error!r}")
             self._has_warned = True
             return False
         return True

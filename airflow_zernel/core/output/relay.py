@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.facts import Lines
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.pace import Pace
 from airflow_zernel.core.record import Mark, Record
 
@@ -39,8 +39,8 @@ class _Stream:
 
 
 class Relay:
-    def __init__(self, record: Record, say: Say, room: Room = ample_room) -> None:
-        self._spec, self._say, self._room = record.spec, say, room
+    def __init__(self, record: Record, log: Log, room: Room = ample_room) -> None:
+        self._spec, self._log, self._room = record.spec, log, room
         self._streams = {name: _Stream(mark, mark.lines) for name, mark in record.cursor.items()}
         self._size = 0
         self._busy, self._idle = asyncio.Event(), asyncio.Event()
@@ -106,7 +106,7 @@ class Relay:
                 self._resize(stream, _size(stream.backlog[0]))
             stream.logged = Mark(lines=first + (0 if batch.first is None else taken), position=batch.position)
         if entry:
-            self._say("\n".join(entry))
+            self._log.info("\n".join(entry))
         return length
 
     def _resize(self, stream: _Stream, change: int) -> None:

@@ -22,7 +22,7 @@ def pool_backend(conn_id: str, target: Mapping[str, Any], asked_at: float | None
     settings = SSHTarget.from_arguments({**target, "conn_id": conn_id}).with_hostfile_read()
     connection, login = _account(conn_id, settings.known_hosts, asked_at=asked_at)
     if not settings.hosts:
-        settings = settings.but(hosts=_hosts(connection, "hosts: give hosts or hostfile, since"))
+        settings = settings.replace(hosts=_hosts(connection, "hosts: give hosts or hostfile, since"))
     jump = _jump(settings.jump_conn_id, settings.known_hosts, asked_at=asked_at) if settings.jump_conn_id else None
     return ssh_backend(settings, login, jump)
 

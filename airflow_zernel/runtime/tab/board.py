@@ -14,9 +14,9 @@ from typing import Any
 from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import GetXCom, SetXCom
 
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.identity import Attempt, Task
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.pace import Gate, rest_after
 from airflow_zernel.core.record import Record
 from airflow_zernel.links import LINKS
@@ -54,9 +54,9 @@ class Board:
 
     _free_at = 0.0
 
-    def __init__(self, task: Task, attempt: Attempt, say: Say, ask: Ask = ask_from_trigger) -> None:
+    def __init__(self, task: Task, attempt: Attempt, log: Log, ask: Ask = ask_from_trigger) -> None:
         self._where: dict[str, Any] = task.model_dump(exclude={"deployment"})
-        self._key, self._try_number, self._say, self._ask = KEY_PREFIX + attempt.id, attempt.try_number, say, ask
+        self._key, self._try_number, self._log, self._ask = KEY_PREFIX + attempt.id, attempt.try_number, log, ask
         self._view: View | None = None
         self._stored = View()
         self._seen: tuple[Record, Snapshot] | None = None
@@ -89,7 +89,7 @@ class Board:
         except Exception as error:
             self._retry_at = time.time() + LONGEST_INTERVAL
             if not self._has_warned:
-                self._say(f"WARNING: the Training tab is falling behind. The job is not affected. {error!r}")
+                self._log.warning(f"the Training tab is falling behind. The job is not affected. {error!r}")
             self._has_warned = True
 
     def _is_due(self, view: View) -> bool:

@@ -21,8 +21,8 @@ from airflow_zernel.backends.kubernetes.building import master, pod
 from airflow_zernel.backends.kubernetes.building.merge import merge
 from airflow_zernel.backends.kubernetes.building.options import Options
 from airflow_zernel.backends.kubernetes.building.template import MAIN
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Record
 
 COMPLETION_INDEX = "batch.kubernetes.io/job-completion-index"
@@ -78,7 +78,7 @@ class Kind(ABC):
         self.is_inspected = True
 
     @abstractmethod
-    def job(self, chunks: Sequence[str], say: Say) -> Object:
+    def job(self, chunks: Sequence[str], log: Log) -> Object:
         """The manifest. `chunks` name the ConfigMaps of the code, and `say` gets warnings."""
 
     def service(self) -> Object | None:
@@ -111,7 +111,7 @@ class IndexedJob(Kind):
     def leader(self) -> str:
         return f"{self.name}-0.{self.name}"
 
-    def job(self, chunks: Sequence[str], say: Say) -> Object:
+    def job(self, chunks: Sequence[str], log: Log) -> Object:
         nodes = self.record.spec.nodes
         spec = {
             "completionMode": "Indexed",
@@ -160,7 +160,7 @@ class PyTorchJob(Kind):
         follows_master = labels[f"{KUBEFLOW}replica-type"] == "worker" and WORKER_INDEX not in variables
         return int(labels[f"{KUBEFLOW}replica-index"]) + int(follows_master)
 
-    def job(self, chunks: Sequence[str], say: Say) -> Object:
+    def job(self, chunks: Sequence[str], log: Log) -> Object:
         template = self._pod(chunks)
         # The operator sets the pods' policy from the replicas', and complains of one that is there already.
         del template["spec"]["restartPolicy"]

@@ -23,8 +23,8 @@ from airflow_zernel.backends.kubernetes.building.kinds import Kind
 from airflow_zernel.backends.kubernetes.building.merge import merge_all
 from airflow_zernel.backends.kubernetes.building.template import MAIN
 from airflow_zernel.backends.kubernetes.building.volumes import CLAIM
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec, Unreachable
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.spec import Spec
 
 JOBSET_NAME = "jobset.sigs.k8s.io/jobset-name"
@@ -105,10 +105,10 @@ class TrainJob(Kind):
         self._has_default_queue = await queues.has_default_queue(client, self.options.namespace)
         await super().inspect(client)
 
-    def job(self, chunks: Sequence[str], say: Say) -> Object:
+    def job(self, chunks: Sequence[str], log: Log) -> Object:
         options, runtime = self.options, self.options.runtime
         assert runtime
-        stack = [kept for layer in pod.layers(options, self.record, chunks) if (kept := self._allowed(layer, say))]
+        stack = [kept for layer in pod.layers(options, self.record, chunks) if (kept := self._allowed(layer, log))]
         template = pod.flatten([self._kept_from_runtime(merge_all(layer.pod for layer in stack)), *stack], NODE)
         main = template["spec"]["containers"][0]
         trainer = {name: main.pop(field) for field, name in TRAINER_FIELDS.items() if field in main}
@@ -146,20 +146,20 @@ class TrainJob(Kind):
         patch = {"template": {"metadata": jobset, "spec": {"replicatedJobs": jobs}}}
         return {"runtimePatches": [{"manager": "airflow-zernel.provider/task", "trainingRuntimeSpec": patch}]}
 
-    def _allowed(self, layer: pod.Layer, say: Say) -> pod.Layer | None:
+    def _allowed(self, layer: pod.Layer, log: Log) -> pod.Layer | None:
         """The layer if a TrainJob can express it. Otherwise the user's is refused, and ours is left out."""
         fields = list(self._inexpressible(layer.pod))
         if not fields:
             return layer
         problem = f"a TrainJob of Trainer {self._schema.version} cannot set {', '.join(fields)} for its pods"
         if layer.name == "stop_grace":
-            self._check_grace(problem, say)
+            self._check_grace(problem, log)
         elif layer.name in ("labels", "annotations"):
-            say(f"WARNING: {layer.name}: {problem}, so only the TrainJob and its JobSet get them.")
+            log.warning(f"{layer.name}: {problem}, so only the TrainJob and its JobSet get them.")
         elif not layer.is_default:
             raise BadSpec(f"{layer.name}: {problem}. Set that in the runtime, or use kind='PyTorchJob' or 'Job'.")
         elif layer.name != pod.NO_RESTARTS:  # The agents see to that.
-            say(f"WARNING: The job does without {layer.name}, since {problem}.")
+            log.warning(f"The job does without {layer.name}, since {problem}.")
         return None
 
     def _inexpressible(self, part: Object) -> Iterator[str]:
@@ -178,14 +178,14 @@ class TrainJob(Kind):
                 else:
                     yield f"a new container {container.get('name')}"
 
-    def _check_grace(self, problem: str, say: Say) -> None:
+    def _check_grace(self, problem: str, log: Log) -> None:
         wanted, given = self.record.spec.stop_grace, self._of_node("terminationGracePeriodSeconds") or 30
         if given >= wanted:
             return
         message = f"stop_grace: {problem}, and the runtime gives them {given} s, not {wanted:g} s."
         if wanted != Spec.model_fields["stop_grace"].default:
             raise BadSpec(f"{message} Raise it in the runtime, or use kind='PyTorchJob' or 'Job'.")
-        say(f"WARNING: {message}")
+        log.warning(f"{message}")
 
     async def _find_runtime(self, client: Client) -> Object:
         assert self.options.runtime

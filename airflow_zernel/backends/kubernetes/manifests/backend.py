@@ -14,9 +14,9 @@ from airflow_zernel.backends.kubernetes.manifests.companions import Companions
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
 from airflow_zernel.backends.kubernetes.manifests.submitted import Submitted
 from airflow_zernel.backends.kubernetes.manifests.watch import Watch
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.core.facts import Lines, Snapshot
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.shipping.bundle import Bundle
 
@@ -33,29 +33,29 @@ class ManifestBackend(KubernetesBackend):
         notes = "".join(f"# Beside it: the {each.kind} {each.name}.\n" for each in job.manifest.companions)
         return notes + documents.dump([job.body(record.phase_since)])
 
-    async def check(self, record: Record, say: Say) -> None:
+    async def check(self, record: Record, log: Log) -> None:
         if not (job := self._job(record)):
-            await super().check(record, say)
+            await super().check(record, log)
             return
         submitted = Submitted(self.client, job)
         await submitted.require_permissions()
         await Companions(self.client, job).prepare(self.companions)
         try:
-            await submitted.rehearse(say)
+            await submitted.rehearse(log)
         except BadSpec:
             if not self.companions:  # It may need them, as a TrainJob does its runtime. Then only `start` can tell.
                 raise
 
-    async def stage(self, record: Record, bundle: Bundle | None, say: Say) -> None:
-        await super().stage(record, bundle, say)
-        if (job := self._job(record)) and (owner := await self._store.owner(record)):
-            await Companions(self.client, job).join(self.companions, owner, say)
+    async def stage(self, record: Record, bundle: Bundle | None, log: Log) -> None:
+        await super().stage(record, bundle, log)
+        if (job := self._job(record)) and (owner := await self.records.owner(record)):
+            await Companions(self.client, job).join(self.companions, owner, log)
             await self._stop_if_over(record)
 
     async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
         if not (job := self._job(record)):
             await super().start(record, secrets, token)
-        elif owner := await self._store.owner(record):
+        elif owner := await self.records.owner(record):
             await Submitted(self.client, job).create(owner)
             await self._stop_if_over(record)
 
@@ -82,7 +82,7 @@ class ManifestBackend(KubernetesBackend):
         await Companions(self.client, job).leave()
 
     async def set_priority(self, slot: str, priority_class: str) -> None:
-        if (record := await self.read(slot)) and (job := self._job(record)):
+        if (record := await self.records.read(slot)) and (job := self._job(record)):
             raise Refused(f"Job {slot} is a manifest's, which sets its own priority. Edit the {job.title} itself.")
         await super().set_priority(slot, priority_class)
 
@@ -92,7 +92,7 @@ class ManifestBackend(KubernetesBackend):
 
     async def _stop_if_over(self, record: Record) -> None:
         """It may have been stopped while we created something, by someone who found nothing to delete yet."""
-        if not await self._store.owner(record):
+        if not await self.records.owner(record):
             await self.stop(record)
 
     def _job(self, record: Record) -> ManifestJob | None:

@@ -18,8 +18,8 @@ from airflow_zernel.backends.kubernetes.api.client import Client, NotFound
 from airflow_zernel.backends.kubernetes.api.resources import CONFIG_MAPS, Object, Resource, dig
 from airflow_zernel.backends.kubernetes.manifests import api
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import Conflict, Refused
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.spec import Companion
 
 USERS = f"{names.PREFIX}users"  # an annotation: NAMESPACE/SLOT/GENERATION of each, with spaces between them
@@ -53,7 +53,7 @@ class Companions:
             else:
                 await preflight.require_permissions(self._client, namespace, [("delete", resource)])
 
-    async def join(self, items: Sequence[Object], record: Object, say: Say) -> None:
+    async def join(self, items: Sequence[Object], record: Object, log: Log) -> None:
         """Create those that are missing, and become a user of those that are ours. `record` refers to the job's."""
         for ref, item in self._paired(items):
             if ref.kind not in PERMANENT:
@@ -61,7 +61,7 @@ class Companions:
                 # The cluster deletes an object with the last of its owners, should someone delete their records.
                 may_own = resource.namespaced and self._place(ref)[0] == self._job.namespace
                 owners = [record] if may_own and ref.kind not in KEPT_WITH_THE_JOB else []
-                while not await self._try_to_join(resource, ref, item, owners, say):
+                while not await self._try_to_join(resource, ref, item, owners, log):
                     pass
 
     async def leave(self) -> None:
@@ -71,22 +71,22 @@ class Companions:
                     pass
 
     async def _try_to_join(
-        self, resource: Resource, ref: Companion, item: Object, owners: list[Object], say: Say
+        self, resource: Resource, ref: Companion, item: Object, owners: list[Object], log: Log
     ) -> bool:
         namespace, name = self._place(ref)
         with suppress(Conflict):
             if found := await self._client.get(resource, namespace, name):
                 api.wait_if_dying(found, self._record.spec.start_timeout)
-                return await self._try_to_share(resource, found, item, owners, say)
+                return await self._try_to_share(resource, found, item, owners, log)
             with api.as_bad_spec(item):
                 await self._client.create(resource, namespace, self._body(resource, ref, item, owners))
             if ref.kind == "PersistentVolumeClaim" and self._record.spec.cleanup != "never":
-                say(f"WARNING: the {ref.kind} {name} goes with the job. To keep its data, create it beforehand.")
+                log.warning(f"the {ref.kind} {name} goes with the job. To keep its data, create it beforehand.")
             return True
         return False
 
     async def _try_to_share(
-        self, resource: Resource, found: Object, item: Object, owners: list[Object], say: Say
+        self, resource: Resource, found: Object, item: Object, owners: list[Object], log: Log
     ) -> bool:
         what, differs = f"{resource.kind} {found['metadata']['name']}", _differs(found, item)
         if _users(found) and self._me not in _users(found):
@@ -105,9 +105,9 @@ class Companions:
             except NotFound:
                 return False
         if differs:
-            say(f"WARNING: the {what} exists already, with other content than the manifest's, and is used as it is.")
+            log.warning(f"the {what} exists already, with other content than the manifest's, and is used as it is.")
         elif not self._job.owns(found):
-            say(f"The {what} exists already, and is used as it is.")
+            log.info(f"The {what} exists already, and is used as it is.")
         return True
 
     async def _try_to_leave(self, resource: Resource, ref: Companion) -> bool:

@@ -14,6 +14,7 @@ from airflow_zernel.backends.kubernetes.manifests.api import discover
 from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, Kind, is_suspended
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.job import patiently
+from airflow_zernel.core.log import NoLog
 
 State = Literal["absent", "queued", "starting", "running", "succeeded", "failed"]
 # The fields in which the kinds that have no Running condition say so, or count their running pods.
@@ -26,7 +27,7 @@ async def watch_object(backend: KubernetesBackend, kind: str, name: str) -> Asyn
     row = next((row for known, row in KINDS.items() if known.lower() == kind.lower()), None)
     if not row:
         raise BadSpec(f"job: {kind!r} is not a kind of job that the provider knows. It knows {', '.join(KINDS)}.")
-    resource = await patiently(lambda: _served(backend.client, row), lambda waiting: None)
+    resource = await patiently(lambda: _served(backend.client, row), NoLog())
     query, changed, last = Query(resource, backend.namespace, "", own_name), asyncio.Event(), None
     async with observe(backend.credentials, query, name, changed.set) as view:
         while True:

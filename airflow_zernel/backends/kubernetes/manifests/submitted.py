@@ -11,8 +11,8 @@ from airflow_zernel.backends.kubernetes.api.resources import CONFIG_MAPS, PODS, 
 from airflow_zernel.backends.kubernetes.manifests import api
 from airflow_zernel.backends.kubernetes.manifests.job import DEADLINE, ManifestJob
 from airflow_zernel.backends.kubernetes.manifests.kinds import POD, is_suspended
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import Conflict, Refused, Unreachable
+from airflow_zernel.core.log import Log, NoLog
 
 
 class Submitted:
@@ -26,20 +26,22 @@ class Submitted:
         needs += [("list", PODS), ("watch", PODS), ("get", preflight.POD_LOGS), ("update", CONFIG_MAPS)]
         await preflight.require_permissions(self._client, self._namespace, needs)
 
-    async def rehearse(self, say: Say) -> None:
+    async def rehearse(self, log: Log) -> None:
         job, resource = self._job, await api.resource_of(self._client, self._job.manifest.job)
         if job.manifest.keeps_name:
-            say(f"The {job.title} keeps its name, so only one of it can exist in the namespace at a time.")
+            log.info(f"The {job.title} keeps its name, so only one of it can exist in the namespace at a time.")
         if job.dropped_field:
-            say(f"{job.dropped_field} is left out, so that the job's end cannot be missed. cleanup= takes its place.")
+            log.info(
+                f"{job.dropped_field} is left out, so that the job's end cannot be missed. cleanup= takes its place."
+            )
         with api.as_bad_spec(job.manifest.job), suppress(Conflict):
-            _warn_if_unqueued(job, await self._post(resource, [], say, dry_run=True), say)
+            _warn_if_unqueued(job, await self._post(resource, [], log, dry_run=True), log)
 
     async def create(self, owner: Object) -> None:
         job, resource = self._job, await api.resource_of(self._client, self._job.manifest.job)
         while not (found := await self._client.get(resource, self._namespace, job.name)):
             with api.as_bad_spec(job.manifest.job), suppress(Conflict):
-                await self._post(resource, [owner], lambda warning: None)  # `rehearse` has given the warnings.
+                await self._post(resource, [owner], NoLog())  # `rehearse` has given the warnings.
                 return
         if not job.owns(found):
             api.wait_if_dying(found, job.record.spec.start_timeout)
@@ -70,7 +72,7 @@ class Submitted:
         if await self._live_pods(found):
             raise Unreachable(f"The pods of the {self._job.title} have not all stopped yet.")
 
-    async def _post(self, resource: Resource, owners: list[Object], say: Say, *, dry_run: bool = False) -> Object:
+    async def _post(self, resource: Resource, owners: list[Object], log: Log, *, dry_run: bool = False) -> Object:
         async def post(*, with_deadline: bool) -> Object:
             body = self._job.body(time.time(), with_deadline=with_deadline)
             body["metadata"]["ownerReferences"] = [*(body["metadata"].get("ownerReferences") or ()), *owners]
@@ -81,7 +83,7 @@ class Submitted:
         except Rejected as error:
             if not ("unknown field" in str(error) and DEADLINE in str(error)):
                 raise
-        say(f"WARNING: this cluster's {resource.kind} has no {DEADLINE}, so only Airflow keeps its time limits.")
+        log.warning(f"this cluster's {resource.kind} has no {DEADLINE}, so only Airflow keeps its time limits.")
         return await post(with_deadline=False)
 
     async def _find(self) -> tuple[Resource | None, Object | None]:
@@ -103,10 +105,10 @@ class Submitted:
             await api.delete(self._client, resource, found)
 
 
-def _warn_if_unqueued(job: ManifestJob, admitted: Object, say: Say) -> None:
+def _warn_if_unqueued(job: ManifestJob, admitted: Object, log: Log) -> None:
     is_held = dig(admitted, "spec", "schedulingGates") if job.kind is POD else is_suspended(admitted)
     if queues.KUEUE_QUEUE in admitted["metadata"]["labels"] and not is_held:
-        say(
-            f"WARNING: this cluster does not queue a {job.kind.name} in {job.namespace}, so the job will start at "
+        log.warning(
+            f"this cluster does not queue a {job.kind.name} in {job.namespace}, so the job will start at "
             "once, outside any quota. Is Kueue installed, with that kind among its integrations.frameworks?"
         )

@@ -15,8 +15,8 @@ from airflow_zernel.backends.kubernetes.api.informer import Label, Query, observ
 from airflow_zernel.backends.kubernetes.api.resources import PODS, Object
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend, kind_of
 from airflow_zernel.backends.kubernetes.building.options import ObjectName
-from airflow_zernel.core.backend import Say
 from airflow_zernel.core.errors import BadSpec, Unreachable
+from airflow_zernel.core.log import Log
 from airflow_zernel.core.model import Model, Name
 
 Phase = Literal["Pending", "Running", "Succeeded", "Failed", "Unknown"]
@@ -87,7 +87,7 @@ async def look(backend: KubernetesBackend, question: Question) -> Answer:
         raise
 
 
-async def wait(backend: KubernetesBackend, question: Question, say: Say) -> Answer:
+async def wait(backend: KubernetesBackend, question: Question, log: Log) -> Answer:
     """The watch only tells when to look again, so that waiting and poking give the same answers."""
     changed, said = asyncio.Event(), None
     if question.job:
@@ -97,7 +97,7 @@ async def wait(backend: KubernetesBackend, question: Question, say: Say) -> Answ
     async with observe(backend.credentials, query, question.job or "all", changed.set):
         while (answer := await look(backend, question)).state == "waiting":
             if answer.message != said:
-                say(said := answer.message)
+                log.info(said := answer.message)
             await wait_at_most(RECHECK, changed)
             await asyncio.sleep(CALM)
             changed.clear()
@@ -105,7 +105,7 @@ async def wait(backend: KubernetesBackend, question: Question, say: Say) -> Answ
 
 
 async def _look_at_job(backend: KubernetesBackend, question: Question, job: str) -> Answer:
-    record = await backend.read(job)
+    record = await backend.records.read(job)
     if not record:
         return Answer("waiting", f"There is no job {job} in the namespace {backend.namespace} yet.")
     if record.verdict:  # Its pods may have been cleaned up, and each ends as the job does.

@@ -1,7 +1,8 @@
-"""Run a worker's coroutines on one event loop beside the main thread.
+"""The one way to run a coroutine from plain code: on an event loop in a thread of its own.
 
 Airflow times out and kills a task with signals. Here they land in a plain wait, not in the middle of a request, and
-the connections stay open for the few seconds that a killed task has to stop its job.
+the connections stay open for the few seconds that a killed task has to stop its job. It also works where the calling
+thread already runs an event loop.
 """
 
 from __future__ import annotations
@@ -12,14 +13,23 @@ import threading
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from airflow_zernel.core.errors import Interrupted
+
 T = TypeVar("T")
 
 
-class Interrupted(Exception):
-    """The worker was told to stop. That alone does not say what should become of the job."""
+def run_blocking(work: Coroutine[Any, Any, T]) -> T:
+    """Run one coroutine to its end, and return its result."""
+    loop = BlockingLoop()
+    try:
+        return loop.run(work)
+    finally:
+        loop.close()
 
 
-class WorkerLoop:
+class BlockingLoop:
+    """An event loop that runs coroutines for plain code, one after the other, and keeps their connections open."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="zernel", daemon=True)
@@ -32,9 +42,9 @@ class WorkerLoop:
         self._interrupted = True
         self._wakes.put(None)
 
-    def run(self, work: Coroutine[Any, Any, T], timeout: float | None = None) -> T:
-        """If the wait is cut short, the work has been cancelled, and has unwound, by the time this raises."""
-        task = asyncio.run_coroutine_threadsafe(self._start(work, timeout), self._loop).result()
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Wait for the result. If the wait is cut short, the work is cancelled and unwinds before this raises."""
+        task = asyncio.run_coroutine_threadsafe(self._start(work), self._loop).result()
         try:
             while not task.done():
                 if self._interrupted:
@@ -53,7 +63,7 @@ class WorkerLoop:
         self._thread.join()
         self._loop.close()
 
-    async def _start(self, work: Coroutine[Any, Any, T], timeout: float | None) -> asyncio.Task[T]:
-        task = asyncio.create_task(work if timeout is None else asyncio.wait_for(work, timeout))
+    async def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
         task.add_done_callback(lambda _: self._wakes.put(None))
         return task
