@@ -35,8 +35,8 @@ jobs:
         arguments:
           - ""
           - installs
-          - oldest tests/packaging/test_installed.py tests/training
-          - newest tests/packaging/test_installed.py tests/training
+          - oldest tests/packaging/test_installed.py tests/operators tests/agent/test_nodes.py tests/core/shipping tests/triggers
+          - newest tests/packaging/test_installed.py tests/operators tests/agent/test_nodes.py tests/core/shipping tests/triggers
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5

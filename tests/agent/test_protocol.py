@@ -15,7 +15,7 @@ from airflow_zernel.agent.reporting.journal import VERDICT_BYTES, Journal, short
 from airflow_zernel.agent.reporting.redaction import Redactor
 from airflow_zernel.core.facts import parse_event
 from airflow_zernel.core.output.relay import Relay
-from tests.recovery.facts import ending, exit_, record
+from tests.support.facts import ending, exit_, record
 from tests.support.logs import ListLog
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=60)

@@ -4,7 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_zernel.core.identity import Task
-from tests.core.records import TASK
+from tests.support.records import TASK
 
 
 @settings(derandomize=True, deadline=None)

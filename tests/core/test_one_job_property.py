@@ -11,7 +11,7 @@ from airflow_zernel.core.decide import decide, order_stop
 from airflow_zernel.core.facts import Fault, Node, Snapshot
 from airflow_zernel.core.identity import Attempt
 from airflow_zernel.core.record import Diagnosis
-from tests.core.records import draft
+from tests.support.records import draft
 
 CANCELLED = Diagnosis(cause="cancelled", message="")
 LIVE = ("running", "stopping")

@@ -9,8 +9,8 @@ LONG = (
     "tests/examples/test_examples.py",
     "tests/harness/",
     "tests/lifecycle/",
-    "tests/manifests/",
-    "tests/ui/test_doctor.py",
+    "tests/backends/kubernetes/manifests/",
+    "tests/cli/test_doctor.py",
     "tests/ui/test_tab.py",
     "test_a_downstream_dag_starts_with",
     "test_it_holds_no_worker_when_deferred",
@@ -32,7 +32,7 @@ ALWAYS = (
     "test_cleanup_keeps_what_it_is_told_to",
     "test_nothing_is_served_without_a_login",
     "test_the_api_server_accepts_each_upstream_example",
-    "tests/manifests/test_profile.py",
+    "tests/backends/kubernetes/manifests/test_profile.py",
 )
 
 

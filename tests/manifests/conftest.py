@@ -1,9 +1,0 @@
-import pytest
-
-from tests.manifests.place import Place
-
-
-@pytest.fixture
-def place(cluster, namespace, runner):
-    yield Place(cluster, namespace, runner)
-    runner.close()
