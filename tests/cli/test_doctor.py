@@ -11,6 +11,8 @@ from tests.support import workspace
 from tests.support.commands import run_command
 from tests.support.sites import JOB, SSH, on
 
+pytestmark = pytest.mark.long
+
 
 def doctor(*words, **connections):
     env = {**os.environ, **{f"AIRFLOW_CONN_{name.upper()}": json.dumps(each) for name, each in connections.items()}}

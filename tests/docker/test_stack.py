@@ -19,10 +19,7 @@ from tests.support.commands import run_command
 from tests.support.daemons import Daemon
 from tests.support.waiting import wait_until
 
-pytestmark = [
-    pytest.mark.optin,
-    pytest.mark.skipif(os.environ.get("ZERNEL_TEST_LONG") != "1", reason="in the long tier: set ZERNEL_TEST_LONG=1"),
-]
+pytestmark = pytest.mark.long
 EXAMPLES = ["digits_retraining", "evaluate_while_training", "nightly_retraining", "ssh_pool", "sweep"]
 
 

@@ -12,7 +12,7 @@ from tests.support import bed
 from tests.support.sites import PYTORCHJOB, SSH, on
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
 PATIENCE = 600
 
 

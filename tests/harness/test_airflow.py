@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.long
+
 DEFERRING = """
     from datetime import timedelta
     from airflow.providers.standard.sensors.time_delta import TimeDeltaSensor

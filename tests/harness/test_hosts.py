@@ -7,6 +7,8 @@ import pytest
 
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.long
+
 BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 
 

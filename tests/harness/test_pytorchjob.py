@@ -9,6 +9,8 @@ from tests.support.cluster import upstream_file
 from tests.support.kube_api import ApiError
 from tests.support.waiting import holds_for, wait_until
 
+pytestmark = pytest.mark.long
+
 FOREVER = "trap 'exit 0' TERM; sleep 600 & wait"
 
 

@@ -10,6 +10,8 @@ from tests.support.commands import run_command
 from tests.support.sites import JOB, SSH, on
 from tests.support.waiting import wait_until
 
+pytestmark = pytest.mark.long
+
 
 def command(job, *words, **options):
     return job.airflow.cli("airflow-zernel", *words, *job.site.flags(), **options)

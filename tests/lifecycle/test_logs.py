@@ -35,6 +35,7 @@ def accounted_for(log):
     )
 
 
+@pytest.mark.long
 @on(SSH, JOB)
 def test_a_flood_is_counted_kept_whole_and_ends_with_the_failures_last_words(job):
     job.trigger(source=FLOOD, nodes=1, log_dir="{shared}").task.wait_for_log("started by try 1")
@@ -62,6 +63,7 @@ def test_a_flood_is_counted_kept_whole_and_ends_with_the_failures_last_words(job
         (job.here / job.slot / "1-node-0.log").unlink()
 
 
+@pytest.mark.long
 @on(SSH, JOB)
 def test_whole_logs_reach_an_object_store_even_of_nodes_that_do_not_print_live(job, tmp_path):
     job.trigger(env={"LINES": 3000, "BURST": 1000}, log_dir=f"file://{tmp_path}", log_nodes=[0])
@@ -75,6 +77,7 @@ def test_whole_logs_reach_an_object_store_even_of_nodes_that_do_not_print_live(j
     assert re.findall(r"\[rank 1\] line (\d+)", whole) == [str(n) for n in range(3000)]
 
 
+@pytest.mark.long
 @on(SSH, JOB)
 def test_broken_text_odd_arguments_and_nan_come_through(job, postgres):
     source = r"""
@@ -147,6 +150,7 @@ def test_cleanup_keeps_what_it_is_told_to(runner, site, cleanup, code, kept):
         site.wait_until_clean(slot)
 
 
+@pytest.mark.long
 @on(JOB)
 def test_the_log_of_one_deferral_survives_the_next(job, cluster, namespace):
     job.trigger().wait_until_training()

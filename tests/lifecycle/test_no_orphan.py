@@ -30,8 +30,21 @@ EVENTS = {
 }
 
 
-@on(SSH, JOB)
-@pytest.mark.parametrize("event", EVENTS)
+@pytest.mark.parametrize(
+    ("event", "site"),
+    [
+        pytest.param("marked failed", "ssh", marks=pytest.mark.smoke),
+        ("marked failed", "Job"),
+        ("cleared in a paused DAG", "ssh"),
+        ("cleared in a paused DAG", "Job"),
+        *(
+            pytest.param(event, site, marks=pytest.mark.long)
+            for event in ("marked success", "run marked failed", "run deleted", "dagrun_timeout")
+            for site in ("ssh", "Job")
+        ),
+    ],
+    indirect=["site"],
+)
 def test_a_deferred_task_that_is_ended_in_airflow_stops_its_job(job, event):
     job.trigger(dag={"dagrun_timeout": timedelta(days=1)}, retries=1).wait_until_training()
     assert job.task.state == "deferred"
@@ -39,6 +52,7 @@ def test_a_deferred_task_that_is_ended_in_airflow_stops_its_job(job, event):
     job.assert_stopped_gently()
 
 
+@pytest.mark.long
 @on(SSH, PYTORCHJOB)
 def test_a_blocking_task_that_is_marked_failed_stops_its_job(job):
     job.trigger(deferrable=False, retries=1).wait_until_training()
@@ -48,6 +62,7 @@ def test_a_blocking_task_that_is_marked_failed_stops_its_job(job):
         assert len(list(job.here.glob("saved-*"))) == 2
 
 
+@pytest.mark.long
 @on(SSH, JOB)
 @pytest.mark.parametrize("deferrable", [True, False])
 def test_execution_timeout_fails_the_task_and_stops_the_job(job, deferrable):
@@ -65,6 +80,7 @@ def test_run_timeout_fails_the_task_though_every_rank_then_exits_0(job):
     job.assert_stopped_gently()
 
 
+@pytest.mark.long
 @on(SSH, JOB)
 def test_a_drained_worker_leaves_the_job_to_a_retry_and_stops_it_if_none_is_left(job):
     job.trigger(deferrable=False, retries=1).wait_until_training()
@@ -79,6 +95,7 @@ def test_a_drained_worker_leaves_the_job_to_a_retry_and_stops_it_if_none_is_left
     job.assert_started_by(1)
 
 
+@pytest.mark.long
 @on(SSH, JOB)
 def test_a_crashed_trigger_leaves_the_job_to_a_retry_and_stops_it_if_none_is_left(job, tmp_path):
     crashing = f"""
@@ -97,6 +114,7 @@ def test_a_crashed_trigger_leaves_the_job_to_a_retry_and_stops_it_if_none_is_lef
     job.site.wait_until_clean(job.slot)
 
 
+@pytest.mark.long
 @on(SSH, JOB)
 def test_a_file_that_only_the_worker_has_is_named_and_the_job_is_kept(job, tmp_path, request):
     is_ssh = job.site.target()["type"] == "ssh"
@@ -116,6 +134,7 @@ def test_a_file_that_only_the_worker_has_is_named_and_the_job_is_kept(job, tmp_p
     job.airflow.cli("airflow-zernel", "cancel", job.slot, *job.site.flags())
 
 
+@pytest.mark.long
 @on(SSH, JOB)
 def test_a_killed_launcher_takes_its_ranks_with_it_before_the_retry_starts(job):
     kill_it_once = """

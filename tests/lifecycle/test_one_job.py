@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.sites import JOB, PYTORCHJOB, SSH, on
+from tests.support.tiers import long
 from tests.support.waiting import holds_for, wait_until
 
 # The first try's worker gets SIGKILL at its nth call of a backend's method.
@@ -38,7 +39,7 @@ POINTS = {
 
 
 @on(SSH, JOB)
-@pytest.mark.parametrize("point", POINTS)
+@pytest.mark.parametrize("point", [point if point == "after the start" else long(point) for point in POINTS])
 def test_a_retry_after_a_killed_worker_trains_once(job, point):
     (method, nth, after), starter = POINTS[point]
     prelude = KILL.format(method=method, nth=nth, after=after)
@@ -47,6 +48,7 @@ def test_a_retry_after_a_killed_worker_trains_once(job, point):
     job.assert_started_by(starter)
 
 
+@pytest.mark.long
 @on(SSH, JOB)
 def test_a_retry_replaces_a_job_that_failed(job):
     fail_once = """
@@ -61,7 +63,7 @@ def test_a_retry_replaces_a_job_that_failed(job):
     assert "only the first time" in job.task.log(1)
 
 
-@on(SSH, JOB, PYTORCHJOB)
+@on(SSH, long("Job"), long("PyTorchJob"))
 def test_a_clear_replaces_a_running_job_and_a_finished_one(job):
     job.trigger(retries=1).wait_until_training()
     job.task.clear()
@@ -76,6 +78,7 @@ def test_a_clear_replaces_a_running_job_and_a_finished_one(job):
     job.assert_started_by(1, 2, 3)
 
 
+@pytest.mark.long
 @on(SSH, JOB)
 def test_a_clear_replaces_the_job_of_a_blocking_task(job):
     job.trigger(deferrable=False).wait_until_training()
@@ -84,6 +87,7 @@ def test_a_clear_replaces_the_job_of_a_blocking_task(job):
     assert job.finish() == 2
 
 
+@pytest.mark.long
 @pytest.mark.exclusive
 @on(PYTORCHJOB)
 def test_pods_that_appear_long_after_their_job_belong_to_one_job(job, pytorchjob, cluster, namespace):
@@ -116,6 +120,7 @@ SLOW_EXIT = """
 """
 
 
+@pytest.mark.long
 @on(SSH)
 @pytest.mark.exclusive
 def test_a_job_that_ends_before_its_worker_has_left_succeeds_at_the_first_try(job):

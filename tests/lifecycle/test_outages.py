@@ -7,6 +7,8 @@ import pytest
 from tests.support.sites import JOB, SSH, on
 from tests.support.waiting import holds_for, wait_until
 
+pytestmark = pytest.mark.long
+
 # Several times `lost_after`, which is the longest that anything waits before it draws a conclusion.
 LOST_AFTER, OUTAGE = 10, 35
 NUMBERED = {"LINES": 10_000, "BURST": 40}

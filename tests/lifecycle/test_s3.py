@@ -7,7 +7,7 @@ import pytest
 from tests.support.sites import SSH, on
 from tests.support.waiting import wait_until
 
-pytestmark = pytest.mark.optin
+pytestmark = [pytest.mark.long, pytest.mark.optin]
 OPT_IN = "opt-in: needs apache-airflow-providers-amazon[s3fs] and moto[server]"
 
 

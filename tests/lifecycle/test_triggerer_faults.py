@@ -49,6 +49,7 @@ def test_the_log_resumes_after_a_restart_and_loses_nothing_in_a_crash(airflow, b
         job.assert_stopped_gently()
 
 
+@pytest.mark.long
 def test_a_frozen_triggerer_that_wakes_after_another_took_over_stops_nothing(airflow, both):
     for job in both:
         job.trigger()
@@ -67,6 +68,7 @@ def test_a_frozen_triggerer_that_wakes_after_another_took_over_stops_nothing(air
         assert job.task.try_number == 1
 
 
+@pytest.mark.long
 def test_with_no_triggerer_a_job_still_keeps_its_deadline(airflow, both):
     airflow.triggerer.stop()
     for job in both:

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 from airflow_zernel import compat
 from tests.support.waiting import wait_until
 
@@ -27,6 +29,7 @@ def test_the_addresses_that_a_job_announces_become_links(runner, site):
     }
 
 
+@pytest.mark.long
 def test_a_downstream_dag_starts_with_the_checkpoint_and_the_metrics(airflow, site):
     script = "from airflow_zernel import training; training.report(loss=0.25); training.checkpoint('s3://models/1')"
     dag = airflow.write_dag(

@@ -6,8 +6,11 @@ import sysconfig
 from importlib.metadata import distribution
 from pathlib import Path
 
+import pytest
+
 import airflow_zernel
 
+pytestmark = pytest.mark.smoke
 PROGRAMS = {"airflow_zernel.decorators.call_function"}  # Importing it runs it.
 
 

@@ -53,7 +53,7 @@ def files(package):
     return {file.relative_to(package): file.read_bytes() for file in found}
 
 
-@pytest.mark.parametrize("form", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("form", [pytest.param("wheel", marks=pytest.mark.smoke), "sdist", "git"])
 def test_it_installs_whole_and_trains(form, built, project, tmp_path):
     venv, dags = tmp_path / "venv", tmp_path / "airflow/dags"
     install({"wheel": built.wheel, "sdist": built.sdist, "git": f"git+{project.as_uri()}"}[form], venv)

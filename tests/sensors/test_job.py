@@ -136,6 +136,7 @@ def test_it_follows_a_job_that_a_task_is_waiting_for(runner, site):
     assert sensor.value == owner.value
 
 
+@pytest.mark.long
 @on(SSH)
 def test_it_holds_no_worker_when_deferred_or_rescheduled(airflow, site):
     source = f"""

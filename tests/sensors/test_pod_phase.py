@@ -71,6 +71,7 @@ def test_it_follows_a_job_from_before_its_start_to_after_its_clean_up(ns):
         poke(ns, label_selector="a in b")
 
 
+@pytest.mark.long
 def test_all_three_modes_in_a_real_airflow(airflow, cluster, namespace):
     run = airflow.write_dag(f"""
         from airflow.sdk import DAG

@@ -62,6 +62,7 @@ def train_on(task):
     wait_until(lambda: step() >= goal, "more steps", timeout=180)
 
 
+@pytest.mark.long
 @on(SSH)
 @pytest.mark.timeout(1200)
 def test_a_queued_a_running_a_restarted_and_a_failed_job(airflow, site, browser):
@@ -152,6 +153,7 @@ def test_a_queued_a_running_a_restarted_and_a_failed_job(airflow, site, browser)
     assert browser.foreign == []
 
 
+@pytest.mark.long
 def test_a_mapped_task_and_one_that_failed_before_it_had_a_job(airflow, site, browser):
     from playwright.sync_api import expect
 

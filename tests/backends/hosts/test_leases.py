@@ -184,6 +184,7 @@ def test_gpus_limits_the_cards_and_needs_no_nvidia_smi(pool, account):
         pool(account.login, hosts="gpu1", gpus=[7, 8]).check(new_record(gpus_per_node=1))
 
 
+@pytest.mark.long
 def test_a_task_waits_for_cards_without_a_worker(airflow, pool, account, hosts):
     smi = NvidiaSmi(account.programs.here, 1)
     driver = pool(account.login, hosts="gpu1")

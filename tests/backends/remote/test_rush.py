@@ -1,7 +1,5 @@
 """Many workers at one sshd with stock limits."""
 
-import os
-
 import pytest
 
 from airflow_zernel import targets
@@ -10,10 +8,9 @@ from tests.support import bed
 TASKS = 200
 
 pytestmark = [
-    pytest.mark.optin,
+    pytest.mark.long,
     pytest.mark.exclusive,
     pytest.mark.timeout(1800),
-    pytest.mark.skipif(os.environ.get("ZERNEL_TEST_LONG") != "1", reason="in the long tier: set ZERNEL_TEST_LONG=1"),
 ]
 
 

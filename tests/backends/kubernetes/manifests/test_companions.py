@@ -46,6 +46,7 @@ def forget_records(place):
     place.cluster.request("DELETE", kube_api.path("ConfigMap", place.name), labelSelector="airflow-zernel/part=record")
 
 
+@pytest.mark.long
 def test_they_come_and_go_with_the_job_and_a_secret_is_shown_nowhere(place):
     secret = "correct-horse"
     job = place.job(f"echo length $(printf $TOKEN | wc -c); {GATED}", envFrom=[{"secretRef": {"name": "token"}}])
@@ -66,6 +67,7 @@ def test_they_come_and_go_with_the_job_and_a_secret_is_shown_nowhere(place):
     assert place.cluster.kubectl("get", "priorityclass", place.name, check=False).returncode
 
 
+@pytest.mark.long
 def test_one_that_was_there_is_neither_changed_nor_deleted(place):
     before = place.cluster.create(config("theirs"), place.name)
     task = place.run([document("v1", "Namespace", place.name), config("ours"), reader(place)])
@@ -75,6 +77,7 @@ def test_one_that_was_there_is_neither_changed_nor_deleted(place):
     assert "deletionTimestamp" not in place.cluster.get("Namespace", place.name)["metadata"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("refused", ["Job", "Service"])
 def test_they_go_when_the_cluster_refuses_the_job_or_one_of_them(place, refused):
     rest = [place.job("true", comand=[])] if refused == "Job" else [document("v1", "Service"), place.job("true")]
@@ -83,6 +86,7 @@ def test_they_go_when_the_cluster_refuses_the_job_or_one_of_them(place, refused)
     assert "config" not in place.names("ConfigMap")
 
 
+@pytest.mark.long
 def test_an_account_with_few_rights_may_bring_a_role_and_its_binding(place, request):
     account = Namespace(place.cluster, place.name, place.runner, "Job")
     request.addfinalizer(account.close)
@@ -100,6 +104,7 @@ def test_an_account_with_few_rights_may_bring_a_role_and_its_binding(place, requ
     assert len(place.list("RoleBinding", version)) == len(place.list("Role", version)) == 1
 
 
+@pytest.mark.long
 def test_tasks_that_start_and_end_together_share_one_and_the_last_deletes_it(place):
     manifest = [config("same"), place.job("true", {"suspend": True})]
     *others, last = [task.wait_for_log("Starting ") for task in [place.start(manifest) for _ in range(4)]]
@@ -110,6 +115,7 @@ def test_tasks_that_start_and_end_together_share_one_and_the_last_deletes_it(pla
     assert "config" not in place.names("ConfigMap")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "make", [config, lambda app: document("v1", "Service", spec={"clusterIP": "None", "selector": {"app": app}})]
 )
@@ -118,6 +124,7 @@ def test_a_task_never_runs_on_another_tasks_content(place, make):
     assert "this manifest gives it other content" in place.run([make("other"), reader(place)]).diagnosis["message"]
 
 
+@pytest.mark.long
 def test_a_shared_one_outlives_its_makers_record(place):
     maker = hold(place, config("same"), retries=1)
     (record,) = place.cluster.list("ConfigMap", place.name, "airflow-zernel/part=record")
@@ -129,6 +136,7 @@ def test_a_shared_one_outlives_its_makers_record(place):
     assert "config" not in place.names("ConfigMap")
 
 
+@pytest.mark.long
 def test_a_shared_one_goes_in_the_end_though_its_maker_was_cleared(place):
     maker, user = hold(place, config("same"), retries=1), hold(place, config("same"))
     cleared = maker.drain().wait().clear().wait_for_log("Starting ")
@@ -138,12 +146,14 @@ def test_a_shared_one_goes_in_the_end_though_its_maker_was_cleared(place):
     assert "config" not in place.names("ConfigMap")
 
 
+@pytest.mark.long
 def test_they_go_with_a_record_that_someone_deletes(place):
     hold(place, config("x"), wait_for_completion=False).wait()
     forget_records(place)
     wait_until(lambda: "config" not in place.names("ConfigMap"), "the ConfigMap to go", timeout=120)
 
 
+@pytest.mark.long
 def test_one_that_was_left_behind_is_replaced(place):
     left = config("old")
     left["metadata"]["annotations"] = {"airflow-zernel/users": f"{place.name}/long-gone/1"}
@@ -152,6 +162,7 @@ def test_one_that_was_left_behind_is_replaced(place):
     assert place.cluster.get("ConfigMap", "config", place.name)["data"] == {"VALUE": "new"}
 
 
+@pytest.mark.long
 def test_a_kept_job_leaves_nothing_that_runs_on_or_is_in_the_next_runs_way(place):
     template = {**place.template("true", restart="Always"), "metadata": {"labels": {"app": "store"}}}
     spec = {"replicas": 0, "selector": {"matchLabels": {"app": "store"}}, "template": template}
@@ -173,6 +184,7 @@ def test_a_claim_that_was_kept_is_never_deleted(place, keeper):
     assert is_there(place, "PersistentVolumeClaim", "data")
 
 
+@pytest.mark.long
 def test_a_claim_that_is_not_kept_goes_with_the_job_after_a_warning(place):
     task = place.run([CLAIM, place.job("true")], cleanup="on_success")
     assert task.value["state"] == "succeeded"
@@ -180,6 +192,7 @@ def test_a_claim_that_is_not_kept_goes_with_the_job_after_a_warning(place):
     place.wait_until_gone("PersistentVolumeClaim")
 
 
+@pytest.mark.long
 def test_one_that_a_finalizer_holds_is_not_waited_for_without_end(place):
     held = config("x")
     held["metadata"]["finalizers"] = ["example.test/hold"]

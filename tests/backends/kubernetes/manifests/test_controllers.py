@@ -12,6 +12,8 @@ from tests.support.namespaces import Namespace
 from tests.support.waiting import wait_until
 from tests.support.workspace import CHECKOUT
 
+pytestmark = pytest.mark.long
+
 needs = pytest.mark.controller
 operator = needs("training-operator")
 LIBRARIES = os.environ.get("ZERNEL_TEST_POD_LIBRARIES")

@@ -3,8 +3,12 @@
 import json
 import runpy
 
+import pytest
+
 from tests.backends.kubernetes.manifests.place import GATED, document
 from tests.support.workspace import CHECKOUT
+
+pytestmark = pytest.mark.long
 
 DAG = """
 from airflow.sdk import DAG

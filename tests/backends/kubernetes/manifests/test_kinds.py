@@ -145,6 +145,7 @@ def test_a_written_status_gives_the_verdict(place, monkeypatch, name, passing, s
         assert not place.list(job["kind"], job["apiVersion"])
 
 
+@pytest.mark.long
 def test_a_kind_whose_controller_is_absent_says_so(place):
     job = install(place.cluster, read_example("mxjob.yaml")[0].manifest.job)
     task = place.run(job, start_timeout=1)
@@ -152,6 +153,7 @@ def test_a_kind_whose_controller_is_absent_says_so(place):
     assert "Is its controller running?" in task.diagnosis["message"]
 
 
+@pytest.mark.long
 def test_a_trainjob_of_a_version_with_no_deadline_runs_with_a_warning(place, monkeypatch):
     version = install_copy(place.cluster, "trainjobs.trainer.kubeflow.org.v2.0.1", "v20.manifests.test")
     monkeypatch.setitem(KINDS, "TrainJob", replace(KINDS["TrainJob"], group="v20.manifests.test"))
@@ -161,6 +163,7 @@ def test_a_trainjob_of_a_version_with_no_deadline_runs_with_a_warning(place, mon
     assert "TrainJob has no activeDeadlineSeconds" in task.log
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("script", "cause"), [("echo done", None), ("echo 'CUDA out of memory'; exit 1", "gpu_out_of_memory")]
 )
@@ -180,6 +183,7 @@ def test_a_pytorchjob_leaves_no_worker_running_even_if_it_is_kept(place, pytorch
     assert place.names("PyTorchJob")
 
 
+@pytest.mark.long
 def test_the_least_role_stops_a_worker_by_deleting_its_job(place, pytorchjob, request):
     account = Namespace(place.cluster, place.name, place.runner, "PyTorchJob")
     request.addfinalizer(account.close)
@@ -191,6 +195,7 @@ def test_the_least_role_stops_a_worker_by_deleting_its_job(place, pytorchjob, re
     place.wait_until_gone("PyTorchJob", "Pod")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("phase", "script"), [("Done", "echo swept"), ("Broken", "echo swept; exit 7")])
 def test_any_other_kind_is_followed_as_the_user_says(place, phase, script):
     names = {"kind": "Sweep", "plural": "sweeps"}
@@ -214,6 +219,7 @@ def test_any_other_kind_is_followed_as_the_user_says(place, phase, script):
     assert task.value["state"] == "succeeded" if phase == "Done" else "code 7" in task.diagnosis["message"]
 
 
+@pytest.mark.long
 def test_a_job_that_something_else_started_can_be_watched(place):
     async def states(kind):
         backend, seen = Cluster(place.cluster.conn_id).place(place.name), []

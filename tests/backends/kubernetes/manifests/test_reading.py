@@ -134,6 +134,7 @@ def test_a_value_has_the_type_that_kubectl_gives_it(text, value):
     assert json.dumps(documents.parse(f"key: {text}", "it")) == json.dumps([{"key": value}])
 
 
+@pytest.mark.long
 def test_kubectl_reads_those_values_alike(cluster):
     text = "apiVersion: a.test/v1\nkind: A\nmetadata: {name: a}\nspec:\n" + "".join(f"- {each}\n" for each in VALUES)
     printed = cluster.kubectl("annotate", "--local", "-f", "-", "a=b", "-o", "json", input=text).stdout

@@ -22,6 +22,7 @@ def printed(task):
     return re.findall(r"(?m)^\[([\w/-]+)\] (.*)$", task.log)
 
 
+@pytest.mark.long
 def test_a_job_runs_as_written_and_every_container_is_logged(place):
     job = place.job("echo from $JOB_COMPLETION_INDEX {{ ds }}; printf 'a\\rb\\r\\n\\377\\n'", INDEXED)
     job["spec"]["template"]["spec"]["initContainers"] = place.template("echo fetched", "fetch")["spec"]["containers"]
@@ -34,6 +35,7 @@ def test_a_job_runs_as_written_and_every_container_is_logged(place):
     place.wait_until_gone("Job", "Pod")
 
 
+@pytest.mark.long
 def test_a_failure_is_blamed_on_its_pod_and_its_peer_is_stopped(place):
     fail = "sleep 2; echo 'ModuleNotFoundError: No module named x'; exit 3"
     task = place.run(place.job(f"[ $JOB_COMPLETION_INDEX = 0 ] || {{ {fail}; }}; {FOREVER}", INDEXED))
@@ -45,6 +47,7 @@ def test_a_failure_is_blamed_on_its_pod_and_its_peer_is_stopped(place):
     assert not place.live_pods()
 
 
+@pytest.mark.long
 def test_a_container_that_its_controller_restarts_is_no_failure_and_logs_each_line_once(place):
     pod = place.pod(
         "[ -e /s/ran ] && echo second && exit; : >/s/ran; echo first; exit 1",
@@ -57,6 +60,7 @@ def test_a_container_that_its_controller_restarts_is_no_failure_and_logs_each_li
     assert [line for tag, line in printed(task) if tag == "pod"] == ["first", "second"]
 
 
+@pytest.mark.long
 def test_a_run_whose_log_the_kubelet_has_dropped_is_named(place):
     script = f"echo >>/s/runs; n=$(wc -l </s/runs); echo run $n; [ $n = 3 ] || exit 1; {GATED}"
     pod = place.pod(script, restart="OnFailure", volumeMounts=[{"name": "s", "mountPath": "/s"}])
@@ -76,6 +80,7 @@ def test_a_run_whose_log_the_kubelet_has_dropped_is_named(place):
     assert lines == ["run 2", "run 3", "waiting"]
 
 
+@pytest.mark.long
 def test_a_pod_that_went_while_nobody_was_watching_is_counted(place):
     first = place.start(place.job(GATED, {"backoffLimit": 1}), retries=1).wait_for_log("] waiting").drain().wait()
     (old,) = place.live_pods()
@@ -87,6 +92,7 @@ def test_a_pod_that_went_while_nobody_was_watching_is_counted(place):
     assert "1 of its pods had gone" in second.log
 
 
+@pytest.mark.long
 def test_a_pod_that_its_job_retries_is_no_failure(place):
     task = place.start(place.job(GATED, {"backoffLimit": 1})).wait_for_log("] waiting")
     place.cluster.evict(place.live_pods()[0], place.name)
@@ -95,6 +101,7 @@ def test_a_pod_that_its_job_retries_is_no_failure(place):
     assert task.value["restarts"] == 0
 
 
+@pytest.mark.long
 def test_an_evicted_pod_that_exits_0_is_no_success_and_is_not_run_again(place):
     task = place.start(place.pod(FOREVER.replace("143", "0"))).wait_for_log("] waiting")
     place.cluster.evict(place.live_pods()[0], place.name)
@@ -102,11 +109,13 @@ def test_an_evicted_pod_that_exits_0_is_no_success_and_is_not_run_again(place):
     assert task.log.count("] waiting") == 1
 
 
+@pytest.mark.long
 def test_a_pod_past_its_memory_limit(place):
     task = place.run(place.pod("python3 -c 'bytearray(b\"x\" * 2**29)'", resources={"limits": {"memory": "40Mi"}}))
     assert task.diagnosis["cause"] == "host_out_of_memory"
 
 
+@pytest.mark.long
 def test_a_retry_adopts_the_job_and_its_log_goes_on_where_it_was(place):
     first = place.start(place.job(f"seq 300; {GATED}; seq 301 600; exit 1"), retries=1).wait_for_log("] waiting")
     uid = place.the("Job")["metadata"]["uid"]
@@ -117,6 +126,7 @@ def test_a_retry_adopts_the_job_and_its_log_goes_on_where_it_was(place):
     assert [int(line) for task in (first, second) for _, line in printed(task) if line.isdigit()] == [*range(1, 601)]
 
 
+@pytest.mark.long
 def test_a_trigger_follows_the_job_with_nothing_but_its_own_arguments(place):
     async def fire(trigger):
         try:
@@ -133,6 +143,7 @@ def test_a_trigger_follows_the_job_with_nothing_but_its_own_arguments(place):
     assert not place.names("Secret")
 
 
+@pytest.mark.long
 def test_a_clear_stops_the_job_before_it_starts_another(place):
     first = place.start(place.job(FOREVER), retries=1).wait_for_log("] waiting")
     old = place.live_pods()
@@ -143,6 +154,7 @@ def test_a_clear_stops_the_job_before_it_starts_another(place):
     place.wait_until_gone("Job", "Pod")
 
 
+@pytest.mark.long
 def test_a_job_that_someone_deletes_is_cancelled(place):
     task = place.start(place.job(FOREVER)).wait_for_log("] waiting")
     place.cluster.delete("Job", place.names("Job")[0], place.name)
@@ -160,12 +172,14 @@ def test_a_time_to_live_cannot_take_away_a_success_that_nobody_was_watching(plac
     place.wait_until_gone("Job", "Pod")
 
 
+@pytest.mark.long
 def test_run_timeout_stops_the_job(place):
     task = place.run(place.job(FOREVER), run_timeout=2)
     assert (task.diagnosis["cause"], "run_timeout" in task.diagnosis["message"]) == ("timeout", True)
     assert not place.live_pods()
 
 
+@pytest.mark.long
 def test_the_job_carries_the_deadline_and_the_labels_of_its_task(place):
     task = place.run(place.job(FOREVER), wait_for_completion=False, execution_timeout=timedelta(hours=1))
     job = place.the("Job")
@@ -173,12 +187,14 @@ def test_the_job_carries_the_deadline_and_the_labels_of_its_task(place):
     assert place.the("Pod")["metadata"]["labels"]["airflow-zernel/job"] == task.value["job"]
 
 
+@pytest.mark.long
 def test_the_hook_leaves_a_manifests_priority_alone(place):
     task = place.run(place.job("true", {"suspend": True}), wait_for_completion=False)
     with pytest.raises(Refused, match="Edit the Job mine-"):
         ZernelKubernetesHook(place.cluster.conn_id).set_priority(task.value["job"], "urgent", place.name)
 
 
+@pytest.mark.long
 def test_a_suspension_is_waited_out(place):
     task = place.start(place.job(f"trap 'exit 1' TERM; {GATED}")).wait_for_log("] waiting")
     name = place.names("Job")[0]
@@ -191,12 +207,14 @@ def test_a_suspension_is_waited_out(place):
     assert task.value["state"] == "succeeded"
 
 
+@pytest.mark.long
 def test_a_job_that_finds_no_node_says_why(place):
     task = place.start(place.job("true", resources={"requests": {"cpu": "9999"}}), queue_timeout=8)
     assert task.diagnosis["cause"] == "unschedulable"
     assert "Insufficient cpu" in task.diagnosis["message"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fields", "cause", "words"),
     [
@@ -212,11 +230,13 @@ def test_what_can_never_start_fails_with_its_cause(place, fields, cause, words):
     place.wait_until_gone("Job", "Pod")
 
 
+@pytest.mark.long
 def test_a_kind_that_the_cluster_lacks_is_named(place):
     task = place.run({**place.job("true"), "apiVersion": "batch/v9"})
     assert "this cluster has no Job in batch/v9" in task.diagnosis["message"]
 
 
+@pytest.mark.long
 def test_what_kubectl_prints_of_a_finished_job_runs_again(place):
     place.run(place.job("echo again"), cleanup="never")
     for kind in ("jobs", "pods"):
@@ -225,12 +245,14 @@ def test_what_kubectl_prints_of_a_finished_job_runs_again(place):
         wait_until(lambda: len(place.names("Job")) == len(place.names("Pod")) == 1, "only the first job to be left")
 
 
+@pytest.mark.long
 def test_log_dir_keeps_each_pods_log(place, tmp_path):
     task = place.run(place.pod("seq 3"), log_dir=f"file://{tmp_path}/logs")
     (log,) = (tmp_path / "logs" / task.value["job"]).iterdir()
     assert "[pod] 1\n[pod] 2\n[pod] 3\n" in log.read_text()
 
 
+@pytest.mark.long
 def test_a_job_that_refers_to_its_own_name_keeps_it_and_never_takes_anothers(place):
     job = place.job(GATED, env=[{"name": "LEADER", "value": "mine-0.svc"}])
     job["spec"]["template"]["spec"]["subdomain"] = "svc"

@@ -1,16 +1,11 @@
 """What takes minutes, or PyTorch."""
 
-import os
-
 import pytest
 
 from tests.support.namespaces import kinds
 from tests.support.waiting import holds_for
 
-pytestmark = [
-    pytest.mark.optin,
-    pytest.mark.skipif(os.environ.get("ZERNEL_TEST_LONG") != "1", reason="in the long tier: set ZERNEL_TEST_LONG=1"),
-]
+pytestmark = pytest.mark.long
 
 
 @kinds("PyTorchJob")
