@@ -9,11 +9,12 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from airflow_zernel.backends.kubernetes import documents
 from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.backends.kubernetes.manifests.reading import Reading, objects_in, read, without_secrets
+from airflow_zernel.core import documents
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.spec import CustomKind
+from airflow_zernel.core.text import read_text
 
 Render = Callable[[Any], Any]
 
@@ -49,7 +50,7 @@ def _load(given: Any, folder: Path, render: Render) -> list[Object]:
     if isinstance(given, str) and given.strip() and not documents.is_text(given):
         path = folder / os.path.expanduser(given.strip())
         where = f"manifest: {path}"
-        given = _rendered(documents.read_text(path, where), render, where)
+        given = _rendered(read_text(path, where, max_bytes=documents.MAX_SIZE), render, where)
     return objects_in(given, where)
 
 

@@ -8,9 +8,9 @@ from airflow_zernel.agent import workspace
 from airflow_zernel.agent.checkpoints import layouts
 from airflow_zernel.agent.reporting import output, progress
 from airflow_zernel.backends.hosts import hostfile
-from airflow_zernel.backends.kubernetes import documents, shipping
+from airflow_zernel.backends.kubernetes import shipping
 from airflow_zernel.backends.kubernetes.building import template
-from airflow_zernel.core import spec
+from airflow_zernel.core import documents, spec
 from airflow_zernel.core.diagnosis import rules as diagnosis
 from airflow_zernel.core.diagnosis import signatures
 from airflow_zernel.core.output import archive, relay
@@ -75,7 +75,7 @@ def test_the_readme_leads_to_every_page():
         ("A manifest or", f"{documents.MAX_SIZE >> 20} MiB, and {documents.MAX_VALUES:,} values"),
         ("A manifest or", f"nested {documents.MAX_DEPTH} deep"),
         ("Hosts in a pool", f"{hostfile.MOST_HOSTS:,}"),
-        ("`signatures_file`", f"{signatures.LARGEST_FILE >> 10} KiB"),
+        ("`signatures_file`", f"{signatures.MAX_FILE_BYTES >> 10} KiB"),
         ("`result`", f"{workspace.LARGEST_RESULT >> 10} KiB"),
         ("Metrics", f"{progress.MOST_METRICS} names"),
         ("A line of output", f"{output.LONGEST_LINE:,} characters"),

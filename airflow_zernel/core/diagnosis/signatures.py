@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import functools
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
-import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from airflow_zernel.core import documents
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.model import Model
 from airflow_zernel.core.spec import Cause
+from airflow_zernel.core.text import read_text
 
-LARGEST_FILE = 64 * 1024  # each job's record carries a copy
+MAX_FILE_BYTES = 64 * 1024  # each job's record carries a copy
 
 
 def _quoted(pattern: object) -> object:
@@ -66,13 +68,11 @@ def load(path: str | None) -> list[Signature]:
     if not path:
         return []
     where = f"[zernel] signatures_file ({path})"
-    try:
-        content = Path(path).expanduser().read_bytes()
-        entries = yaml.safe_load(content) or []
-    except (OSError, yaml.YAMLError) as error:
-        raise BadSpec(f"{where} cannot be read: {error}") from None
-    if len(content) > LARGEST_FILE:
-        raise BadSpec(f"{where} should be at most {LARGEST_FILE // 1024} KiB.")
+    text = read_text(Path(os.path.expanduser(path)), where, max_bytes=MAX_FILE_BYTES)
+    found = documents.parse(text, where, for_kubernetes=False)
+    if len(found) > 1:
+        raise BadSpec(f"{where} should hold one YAML document, but holds {len(found)}. Delete the --- between them.")
+    entries = found[0] if found and found[0] else []
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise BadSpec(f"{where} should be a YAML list of entries, each with a cause and patterns.")
     signatures = []

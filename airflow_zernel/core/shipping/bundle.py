@@ -14,6 +14,7 @@ from typing import BinaryIO
 from pathspec import GitIgnoreSpec
 
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.text import read_text
 
 NEVER_SHIPPED = frozenset({".git", ".env", "__pycache__"})
 IGNORE_FILES = (".gitignore", ".zernelignore")
@@ -84,7 +85,7 @@ def _walk(folder: Path, rules: list[tuple[Path, GitIgnoreSpec]], above: frozense
     if folder.resolve() in above:
         return
     own = [folder / name for name in IGNORE_FILES if (folder / name).is_file()]
-    lines = [line for file in own for line in file.read_text("utf-8-sig", "surrogateescape").splitlines()]
+    lines = [line for file in own for line in read_text(file, f"code: {file}", errors="surrogateescape").splitlines()]
     try:
         rules = [(folder, GitIgnoreSpec.from_lines(lines)), *rules] if lines else rules
     except ValueError as error:

@@ -1,6 +1,7 @@
 """From evidence to a cause. Text that needs a GPU is as the libraries print it; test_real_failures.py has the rest."""
 
 import pytest
+import yaml
 
 from airflow_zernel import exceptions
 from airflow_zernel.core.diagnosis import signatures
@@ -208,10 +209,30 @@ def test_a_site_s_signatures_come_first(tmp_path, encoding):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "- {cause: network, patterns: [y, 1e5, 089, 0o7], advice: N}",
+        "- {cause: network, patterns: [a], patterns: [b]}",
+        "- &first {cause: network, patterns: [a], advice: one}\n- {cause: driver, <<: *first, advice: two}",
+        '[{"cause": "network", "patterns": "a\\\\d"}]',
+        "---\n- cause: network\n  patterns: !!str 137\n...\n",
+        "# none yet\n",
+    ],
+)
+def test_a_file_of_signatures_is_not_read_by_the_rules_of_kubectl(tmp_path, text):
+    (tmp_path / "own.yaml").write_text(text)
+    loaded = [each.model_dump() for each in signatures.load(str(tmp_path / "own.yaml"))]
+    entries = yaml.safe_load(text) or []
+    listed = [each["patterns"] if isinstance(each["patterns"], list) else [each["patterns"]] for each in entries]
+    assert loaded == [{"advice": "", **each, "patterns": found} for each, found in zip(entries, listed, strict=True)]
+
+
+@pytest.mark.parametrize(
     ("text", "complaint"),
     [
         (None, "cannot be read"),
-        ("- [", "cannot be read"),
+        ("- [", "not valid YAML"),
+        ("[]\n---\n[]", "one YAML document"),
         ("cause: hardware", "should be a YAML list"),
         ("- {cause: gremlins, patterns: [x]}", "entry 1: cause"),
         ("- {cause: network, pattern: [x]}", "Did you mean patterns"),

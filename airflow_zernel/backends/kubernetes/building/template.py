@@ -7,9 +7,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from airflow_zernel.backends.kubernetes import documents
 from airflow_zernel.backends.kubernetes.api.resources import Object
+from airflow_zernel.core import documents
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.text import read_text
 
 MAX_BYTES = 128 * 1024  # The job's record holds it.
 # What the template's main container is called until a kind gives it the name that its controller demands.
@@ -75,7 +76,7 @@ def _parse(given: str, folder: Path) -> Any:
     if not documents.is_text(given):
         path = folder / Path(given.strip()).expanduser()
         where = f"pod_template: {path}"
-        text = documents.read_text(path, where)
+        text = read_text(path, where, max_bytes=documents.MAX_SIZE)
     found = documents.parse(text, where)
     if len(found) != 1:
         raise BadSpec(f"{where} should hold one pod, but holds {len(found)} YAML documents.")

@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import replace
 
-from airflow_zernel.backends.kubernetes import documents
 from airflow_zernel.backends.kubernetes.api.client import Rejected
 from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
@@ -14,6 +13,7 @@ from airflow_zernel.backends.kubernetes.manifests.companions import Companions
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
 from airflow_zernel.backends.kubernetes.manifests.submitted import Submitted
 from airflow_zernel.backends.kubernetes.manifests.watch import Watch
+from airflow_zernel.core import documents
 from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.core.facts import Lines, Snapshot
 from airflow_zernel.core.log import Log

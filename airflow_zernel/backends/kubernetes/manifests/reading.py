@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from airflow_zernel.backends.kubernetes import documents
 from airflow_zernel.backends.kubernetes.api.resources import Object, dig
 from airflow_zernel.backends.kubernetes.manifests.exported import as_written
 from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, POD, Kind, find, kind_of
 from airflow_zernel.backends.kubernetes.manifests.references import needs_its_name
+from airflow_zernel.core import documents
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.spec import Companion, CustomKind, Manifest
 

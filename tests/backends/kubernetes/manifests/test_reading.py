@@ -11,8 +11,8 @@ import yaml
 from airflow.sdk import DAG
 
 from airflow_zernel import ZernelManifestOperator
-from airflow_zernel.backends.kubernetes import documents
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
+from airflow_zernel.core import documents
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.log import NoLog
@@ -157,7 +157,7 @@ MISTAKES = {
     "comment in JSON": (f"// mine\n{json.dumps(PLAIN, indent=1)}", "Line 1 is a comment"),
     "control character": (JOB.replace("mine", "mi\x07ne"), "line 4"),
     "no ---": (JOB + JOB, "line 16.*'apiVersion' is given twice. Is a --- missing"),
-    "tag": (JOB.replace("mine", "!!python/name:os.system x"), "line 4.*no use for a tag"),
+    "tag": (JOB.replace("mine", "!!python/name:os.system x"), "line 4.*tags are not supported"),
     "no job": (SECRET, r"holds no job, but Secret s \(v1\).*custom_kind"),
     "two jobs": (f"{JOB}---\n{JOB.replace('mine', 'other')}", "2 jobs, Job mine and Job other"),
     "empty": (b"# nothing\n", "holds no job, but nothing"),

@@ -8,7 +8,7 @@ from pathlib import Path
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from airflow_zernel.backends.kubernetes import documents
+from airflow_zernel.core import documents
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.spec import Spec

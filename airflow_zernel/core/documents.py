@@ -1,4 +1,7 @@
-"""Read YAML and JSON as `kubectl` does, within bounds. No error quotes the text, which may hold a Secret."""
+"""The one reader and writer of YAML and JSON.
+
+It reads as `kubectl` does, within size limits. No error quotes the text, which may hold a Secret.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,6 @@ import math
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import yaml
@@ -15,7 +17,6 @@ from yaml._yaml import CParser
 from yaml.composer import Composer
 from yaml.resolver import BaseResolver
 
-from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.core.errors import BadSpec
 
 # The first is also about the most that a cluster stores as one object. Both count aliases as what they stand for.
@@ -36,7 +37,7 @@ WORDS = {
 OCTAL = re.compile(r"[-+]?0[0-7]+")
 FLOAT = re.compile(r"[-+]?(\.[0-9]+|[0-9]+(\.[0-9]*)?)([eE][-+]?[0-9]+)?")
 NUMERIC = re.compile(r"([-+0-9]|\.[0-9])[\w.+-]*", re.ASCII)
-# What pasting leaves behind, and the parser's own words do not name.
+# Mistakes that come from pasting, which the parser's own messages do not name.
 SUSPECTS = (
     (re.compile(r" *\t"), "is indented with a tab. Use spaces"),
     (re.compile(r"( *-?|.*:)\xa0"), "has a no-break space. Use a plain one"),
@@ -47,37 +48,28 @@ SUSPECT_LINES = 4
 
 
 def is_text(given: str) -> bool:
-    """Rather than a file's path."""
+    """Whether an argument is YAML or JSON itself, and not the path of a file."""
     return "\n" in given.strip() or ": " in given or given.lstrip("\ufeff \t\r\n").startswith(("{", "["))
 
 
-def read_text(path: Path, where: str) -> str:
-    """`where` begins each error's message."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_SIZE + 1)
-        _check_size(len(content), where)
-        return content.decode(json.detect_encoding(content))
-    except OSError as error:
-        raise BadSpec(f"{where} cannot be read: {error.strerror}.") from None
-    except UnicodeError:
-        raise BadSpec(f"{where} is not Unicode text. Save it as UTF-8.") from None
-    except ValueError as error:
-        raise BadSpec(f"{where} cannot be read: {error}.") from None
+def parse(text: str, where: str, *, for_kubernetes: bool = True) -> list[Any]:
+    """Return the documents that are not empty, as plain JSON values that share no parts.
 
-
-def parse(text: str, where: str) -> list[Any]:
-    """The documents that are not empty, as plain JSON values that share no parts."""
-    _check_size(len(text), where)
+    It raises `BadSpec`, with a message that begins with `where`. A file that is not `for_kubernetes` is spared the
+    rules of `kubectl`: a value without quotes is text, a mapping's own keys win over `<<`, and so does the last of
+    two equal keys.
+    """
+    if len(text) > MAX_SIZE:
+        raise BadSpec(f"{where} is over {MAX_SIZE // 2**20} MiB. Put data in an image or on a volume.")
     text = text.removeprefix("\ufeff")
     try:
-        found = _from_json(text) or [each for each in _Reader(text, where).documents() if each is not None]
+        found = _from_json(text) or _Reader(text, where, for_kubernetes).documents()
         _check_depth(found, MAX_DEPTH)
     except yaml.MarkedYAMLError as error:
         raise BadSpec(f"{where} is not valid YAML: {_explain(error)}{_suspect(text, error)}") from None
     except yaml.reader.ReaderError as error:
         line = text.encode()[: error.position].count(b"\n") + 1
-        raise BadSpec(f"{where} is not valid YAML: line {line}: {error.reason}.") from None
+        raise BadSpec(f"{where} is not valid YAML: line {line}: {error.reason}. Is it saved as UTF-8?") from None
     except UnicodeError:
         raise BadSpec(f"{where} is not Unicode text.") from None
     except RecursionError:
@@ -85,13 +77,8 @@ def parse(text: str, where: str) -> list[Any]:
     return found
 
 
-def dump(objects: Iterable[Object]) -> str:
+def dump(objects: Iterable[Any]) -> str:
     return yaml.dump_all(objects, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
-
-
-def _check_size(size: int, where: str) -> None:
-    if size > MAX_SIZE:
-        raise BadSpec(f"{where} is over {MAX_SIZE // 2**20} MiB. Put data in an image or on a volume.")
 
 
 def _check_depth(value: Any, room: int) -> None:
@@ -103,15 +90,15 @@ def _check_depth(value: Any, room: int) -> None:
 
 
 def _from_json(text: str) -> list[Any]:
-    """YAML reads JSON too, but for its surrogate pairs. Whatever is amiss is left to YAML, which names the line."""
+    """YAML reads JSON too, except for surrogate pairs. Any mistake is left to YAML, which names the line."""
 
-    def without_twins(pairs: list[tuple[str, Any]]) -> Object:
+    def without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(mapping := dict(pairs)) < len(pairs):
             raise ValueError
         return mapping
 
     with suppress(ValueError):
-        value = json.loads(text, object_pairs_hook=without_twins)
+        value = json.loads(text, object_pairs_hook=without_duplicates)
         json.dumps(value, allow_nan=False, ensure_ascii=False).encode()  # Python takes NaN, and half of a pair.
         return [value]
     return []
@@ -156,16 +143,19 @@ def _mistake(node: yaml.Node, problem: str) -> yaml.MarkedYAMLError:
 class _Reader(Composer, CParser, BaseResolver):
     """On libyaml's parser, of which `kubectl`'s is a port. Its composer would overflow the C stack on deep nesting."""
 
-    def __init__(self, text: str, where: str) -> None:
+    def __init__(self, text: str, where: str, for_kubernetes: bool) -> None:
         CParser.__init__(self, text)
         for base in (Composer, BaseResolver):
             base.__init__(self)
-        self._where, self._size, self._values = where, 0, 0
+        self._where, self._for_kubernetes = where, for_kubernetes
+        self._size = self._values = 0
 
-    def documents(self) -> Iterable[Any]:
+    def documents(self) -> list[Any]:
+        found = []
         while self.check_node():
-            if node := self.get_node():
-                yield self._value(node)
+            if (node := self.get_node()) and (value := self._value(node)) is not None:
+                found.append(value)
+        return found
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         if not isinstance(event := self.peek_event(), yaml.AliasEvent):
@@ -190,9 +180,9 @@ class _Reader(Composer, CParser, BaseResolver):
             limits = f"{MAX_SIZE // 2**20} MiB or {MAX_VALUES:,} values"
             raise BadSpec(f"{self._where} is too large: with its aliases expanded, it is over {limits}.")
 
-    def _mapping(self, node: yaml.MappingNode) -> Object:
+    def _mapping(self, node: yaml.MappingNode) -> dict[str, Any]:
         """As in `kubectl`, what `<<` brings in wins over the keys above it, and gives way to those below."""
-        mapping: Object = {}
+        mapping: dict[str, Any] = {}
         own: set[str] = set()
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
@@ -202,8 +192,9 @@ class _Reader(Composer, CParser, BaseResolver):
                 for source in reversed(value.value) if isinstance(value, yaml.SequenceNode) else [value]:
                     if not isinstance(source, yaml.MappingNode):
                         raise _mistake(key, "<< should be given a mapping, or a list of them")
-                    mapping.update(self._value(source))
-            elif key.value in own:
+                    merged = self._value(source)
+                    mapping.update({name: merged[name] for name in merged if self._for_kubernetes or name not in own})
+            elif key.value in own and self._for_kubernetes:
                 hint = ". Is a --- missing above?" if key.value in ("apiVersion", "kind") else ", so keep one"
                 raise _mistake(key, f"{key.value!r} is given twice{hint}")
             else:
@@ -216,8 +207,9 @@ class _Reader(Composer, CParser, BaseResolver):
         if kind in ("str", "timestamp"):
             return node.value
         if kind in ("plain", "null", "bool", "int", "float"):
-            return _plain(node.value)
-        raise _mistake(node, "Kubernetes has no use for a tag. Put text that begins with ! in quotes")
+            value = _plain(node.value)
+            return value if self._for_kubernetes or value is None else node.value
+        raise _mistake(node, "tags are not supported. Put text that begins with ! in quotes")
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,0 +1,33 @@
+"""The one way to read a text file that a user wrote."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import webencodings
+
+from airflow_zernel.core.errors import BadSpec
+
+
+def read_text(path: Path, where: str, *, max_bytes: int | None = None, errors: str = "strict") -> str:
+    """Read a file as UTF-8, or as UTF-16 if its byte-order mark says so. Line endings are left as they are.
+
+    It raises `BadSpec`, with a message that begins with `where`. `errors` is as for `bytes.decode`.
+    """
+    try:
+        with path.open("rb") as file:
+            content = file.read(-1 if max_bytes is None else max_bytes + 1)
+        if max_bytes is not None and len(content) > max_bytes:
+            raise BadSpec(f"{where} is over {format_size(max_bytes)}, which is the limit.")
+        text, _ = webencodings.decode(content, webencodings.UTF8, errors)
+    except OSError as error:
+        raise BadSpec(f"{where} cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise BadSpec(f"{where} is not Unicode text. Save it as UTF-8.") from None
+    except ValueError as error:  # The path has a NUL character.
+        raise BadSpec(f"{where} cannot be read: {error}.") from None
+    return text
+
+
+def format_size(size: int) -> str:
+    return f"{size / 2**20:g} MiB" if size >= 2**20 else f"{size / 2**10:g} KiB"
