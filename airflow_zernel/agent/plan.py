@@ -39,7 +39,7 @@ class Plan:
     start_timeout: float = 1800
     stall_timeout: float | None = None
     run_timeout: float | None = None  # what earlier generations left of it
-    deadline: float | None = None  # Unix time
+    time_left: float | None = None  # seconds from the agent's start to the task's execution_timeout
     lost_after: float = 120
 
     # The node. A backend fills these in.

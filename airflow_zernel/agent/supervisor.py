@@ -239,7 +239,7 @@ class Supervisor:
         plan = self._plan
         if plan.stop_file and os.path.exists(plan.stop_file):
             self._alarm.ring("requested", "The job was asked to stop.")
-        if plan.deadline and time.time() >= plan.deadline:
+        if plan.time_left is not None and self._clocks()["age"] >= plan.time_left:
             self._alarm.ring("timeout", "The task's execution_timeout has passed.")
         if plan.run_timeout and self._clocks()["ran"] >= plan.run_timeout:
             self._alarm.ring("timeout", "The job has used up its run_timeout.")

@@ -168,7 +168,9 @@ class Record(Model):
             launcher=spec.launcher_name,
             log_dir=None if spec.log_url else spec.log_dir,
             run_timeout=spec.run_timeout and max(spec.run_timeout - self.ran, 0.001),
-            deadline=self.deadline,
+            # A node's clock may be wrong, so it gets a duration. The node starts after this phase has begun, so it
+            # is never early. If it waits in a queue it is late, and the monitor still keeps the exact deadline.
+            time_left=None if self.deadline is None else max(self.deadline - self.phase_since, 0),
             lost_after=self.lost_after,
             **{"join_timeout": spec.start_timeout, **node},
         )
