@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from airflow_zernel import targets
+from airflow_zernel.runtime.connections.clusters import Cluster
 from tests.support import kube_api, trainer
 from tests.support.cluster import upstream_file
 from tests.support.waiting import wait_until
@@ -100,6 +101,18 @@ while is_node_0 and not os.path.exists("/go"):
     def job(self):
         (job,) = wait_until(lambda: self.list(self.kind), f"the {self.kind}")
         return job
+
+    def live_pods(self):
+        return [pod["metadata"]["name"] for pod in self.list("Pod") if pod["status"]["phase"] in ("Pending", "Running")]
+
+    def hold(self, kind):
+        """Put a finalizer on every object of the kind, until the test ends."""
+        for name in self.names(kind):
+            self.cluster.patch(kind, name, self.name, {"metadata": {"finalizers": ["example.com/hold"]}})
+            self.cleanup.callback(self.cluster.patch, kind, name, self.name, {"metadata": {"finalizers": None}})
+
+    def with_backend(self, action):
+        return Cluster(self.conn_id).run(None, action)
 
     def suspend(self, value):
         change = {"runPolicy": {"suspend": value}} if self.kind == "PyTorchJob" else {"suspend": value}

@@ -49,5 +49,5 @@ def _children(job):
     }
     nodes = trainer["numNodes"]
     spec = {"completionMode": "Indexed", "completions": nodes, "parallelism": nodes, "template": pod}
-    metadata = {"name": f"{name}-node-0", "ownerReferences": owners}
+    metadata = {"name": f"{name}-node-0", "labels": {f"{JOBSET}jobset-name": name}, "ownerReferences": owners}
     yield {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec}

@@ -29,6 +29,8 @@ from airflow_zernel.backends.kubernetes.building.merge import merge
 from airflow_zernel.backends.kubernetes.building.options import Options
 from airflow_zernel.backends.kubernetes.building.profile import read_profile
 from airflow_zernel.backends.kubernetes.building.trainjob import TrainJob
+from airflow_zernel.backends.kubernetes.common.stopping import delete_job
+from airflow_zernel.backends.kubernetes.finding import SlotSearch
 from airflow_zernel.backends.kubernetes.store import Store
 from airflow_zernel.backends.kubernetes.watching.watch import Watch
 from airflow_zernel.core.errors import BadSpec, Refused
@@ -146,7 +148,7 @@ class KubernetesBackend:
         return await glance(self, record)
 
     async def find(self, slot: str, draft: Record | None = None) -> list[Found]:
-        raise NotImplementedError
+        return await SlotSearch(self.client, self.namespace, slot, draft).run()
 
     async def stop(self, record: Record) -> None:
         """Pods keep what they have mounted, and a worker that is being killed may get no further than this."""
@@ -192,8 +194,10 @@ class KubernetesBackend:
 
     async def _remove_generation(self, name: str, kind_name: str) -> None:
         kind = KINDS[kind_name]
-        doomed = [(kind.resource, kind.object_name(name)), *((resource, name) for resource in kind.companions)]
-        await asyncio.gather(*(self.client.delete(resource, self.namespace, each) for resource, each in doomed))
+        await asyncio.gather(
+            delete_job(self.client, kind.resource, self.namespace, kind.object_name(name)),
+            *(self.client.delete(resource, self.namespace, name) for resource in kind.companions),
+        )
         await self.client.delete(CONFIG_MAPS, self.namespace, name)
 
 

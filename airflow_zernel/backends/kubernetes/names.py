@@ -51,6 +51,17 @@ def generation_key(name: str) -> str | None:
     return match[1] if match else None
 
 
+def generation_in(name: str, slot: str) -> int | None:
+    """Return the generation in the name of one of the slot's objects, or None for any other name."""
+    digest, _, generation = (generation_key(name) or "").partition("-")
+    return int(generation) if generation and slot.endswith(f"-{digest}") else None
+
+
+def name_label(selector: str) -> tuple[str, str]:
+    """From a selector with `LABEL={name}` in it, return that label, and the selector for any job's pods."""
+    return selector.partition("={name}")[0].rpartition(",")[2], selector.replace("={name}", "")
+
+
 def by_name(item: Object) -> str | None:
     return generation_key(item["metadata"]["name"])
 

@@ -7,13 +7,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from pydantic import ValidationError
-
 from airflow_zernel.backends.kubernetes import names
 from airflow_zernel.backends.kubernetes.api.client import Client, NotFound
 from airflow_zernel.backends.kubernetes.api.resources import CONFIG_MAPS, Object, dig, reference
-from airflow_zernel.core.errors import Conflict, Refused
+from airflow_zernel.core.errors import Conflict, UnreadableRecord
 from airflow_zernel.core.record import RETENTION, Record
+from airflow_zernel.core.stored import dump_record, load_record
 
 FILE = "record.json"
 # More than the one record that a submission adds, and few enough to add nothing to its time.
@@ -28,15 +27,18 @@ class Store:
         if not re.fullmatch(names.DNS_NAME, str(slot)):  # It is someone's typing, and must not become a path.
             return None
         stored = await self._client.get(CONFIG_MAPS, self._namespace, slot)
-        return _load(stored) if stored else None
+        record = _load(stored) if stored else None
+        if isinstance(record, UnreadableRecord):
+            raise record
+        return record
 
     async def owner(self, record: Record) -> Object | None:
-        """A reference to the stored record, unless that is gone or says that this generation is over."""
+        """Return a reference to the stored record, or None unless that still wants this generation to run."""
         stored = await self._client.get(CONFIG_MAPS, self._namespace, record.slot)
-        if not stored:
-            return None
-        now = _load(stored)
-        return None if now.stop or now.verdict or now.generation != record.generation else reference(stored)
+        now = _load(stored) if stored else None
+        if stored and isinstance(now, Record) and is_same_generation(now, record) and not (now.stop or now.verdict):
+            return reference(stored)
+        return None
 
     async def write(self, record: Record) -> Record:
         body = _dump(record)
@@ -49,7 +51,7 @@ class Store:
                 raise Conflict(f"The record of {record.slot} has been deleted.") from None
         return record.replace(revision=stored["metadata"]["resourceVersion"])
 
-    async def list(self, deployment: str) -> Sequence[Record]:
+    async def list(self, deployment: str) -> Sequence[Record | UnreadableRecord]:
         return [_load(each) for each in await self._client.list(CONFIG_MAPS, self._namespace, _of(deployment))]
 
     async def delete(self, record: Record) -> None:
@@ -66,6 +68,11 @@ class Store:
             await self._delete(each["metadata"]["name"], each["metadata"]["resourceVersion"])
 
 
+def is_same_generation(one: Record, other: Record) -> bool:
+    """After a record was lost, another job in the slot may have the same generation number."""
+    return (one.created_at, one.generation) == (other.created_at, other.generation)
+
+
 def _of(deployment: str) -> str:
     return f"{names.PART}=record,{names.DEPLOYMENT}={names.label_value(deployment)}"
 
@@ -75,15 +82,9 @@ def _dump(record: Record) -> Object:
     metadata["labels"][names.PART] = "record"
     if record.verdict:
         metadata["labels"][names.EXPIRES] = str(int(record.verdict.at + RETENTION))
-    return CONFIG_MAPS.new(metadata, data={FILE: record.model_dump_json()})
+    return CONFIG_MAPS.new(metadata, data={FILE: dump_record(record)})
 
 
-def _load(stored: Object) -> Record:
+def _load(stored: Object) -> Record | UnreadableRecord:
     metadata = stored["metadata"]
-    try:
-        return Record.model_validate_json(dig(stored, "data", FILE) or "").replace(revision=metadata["resourceVersion"])
-    except ValidationError:
-        raise Refused(
-            f"The ConfigMap {metadata['namespace']}/{metadata['name']} is not a record that this version of "
-            "airflow-zernel can read. If a newer one wrote it, upgrade this part of Airflow too."
-        ) from None
+    return load_record(dig(stored, "data", FILE) or "", metadata["name"], metadata["resourceVersion"])

@@ -7,12 +7,12 @@ import json
 import re
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
-from typing import Any
+from typing import Any, Literal
 
 import aiohttp
 
 from airflow_zernel.backends.kubernetes.api.credentials import Credentials, Login, Logins
-from airflow_zernel.backends.kubernetes.api.resources import Object, Resource
+from airflow_zernel.backends.kubernetes.api.resources import PODS, Object, Resource
 from airflow_zernel.core.errors import Conflict, Refused, Unreachable
 
 ATTEMPTS = 4
@@ -96,12 +96,30 @@ class Client:
         headers = {"Content-Type": "application/merge-patch+json"}
         return await self.call("PATCH", resource.path(namespace, name), changes, headers=headers)
 
-    async def delete(self, resource: Resource, namespace: str, name: str, *, revision: str | None = None) -> None:
-        """Delete the object if it exists. With a `revision`, raise `Conflict` if it has changed since."""
-        # By default a Job orphans its pods, and `Foreground` makes a TrainJob start them again.
-        options = {"propagationPolicy": "Background", "preconditions": {"resourceVersion": revision}}
+    async def delete(
+        self,
+        resource: Resource,
+        namespace: str,
+        name: str,
+        *,
+        uid: str | None = None,
+        revision: str | None = None,
+        propagation: Literal["Background", "Foreground"] = "Background",  # Without one, a Job orphans its pods.
+    ) -> Object | None:
+        """Delete the object if it exists, and return it if the server does, as it does while a finalizer holds it.
+
+        Raise `Conflict` if it does not have the given `uid` or `revision`.
+        """
+        options = {"propagationPolicy": propagation, "preconditions": {"uid": uid, "resourceVersion": revision}}
         with suppress(NotFound):
-            await self.call("DELETE", resource.path(namespace, name), options)
+            answer = await self.call("DELETE", resource.path(namespace, name), options)
+            return None if answer.get("kind") == "Status" else answer
+        return None
+
+    async def read_log(self, namespace: str, pod: str, query: dict[str, str]) -> bytes:
+        """Return part of a container's log. `query` must have `limitBytes`."""
+        async with self._calls, self.open("GET", PODS.path(namespace, f"{pod}/log"), params=query) as response:
+            return await response.read()
 
     async def call(
         self,

@@ -8,6 +8,7 @@ from contextlib import suppress
 from airflow_zernel.backends.kubernetes import preflight, queues
 from airflow_zernel.backends.kubernetes.api.client import Client, Forbidden, Rejected
 from airflow_zernel.backends.kubernetes.api.resources import CONFIG_MAPS, PODS, Object, Resource, dig
+from airflow_zernel.backends.kubernetes.common.stopping import delete_job
 from airflow_zernel.backends.kubernetes.manifests import api
 from airflow_zernel.backends.kubernetes.manifests.job import DEADLINE, ManifestJob
 from airflow_zernel.backends.kubernetes.manifests.kinds import POD, is_suspended
@@ -101,8 +102,7 @@ class Submitted:
         return [pod for pod in pods if dig(pod, "status", "phase") not in ("Succeeded", "Failed")]
 
     async def _delete(self, resource: Resource, found: Object) -> None:
-        with suppress(Conflict):
-            await api.delete(self._client, resource, found)
+        await delete_job(self._client, resource, self._namespace, found["metadata"]["name"], found["metadata"]["uid"])
 
 
 def _warn_if_unqueued(job: ManifestJob, admitted: Object, log: Log) -> None:

@@ -124,7 +124,7 @@ class Scene:
             or self.is_suspended
             or any(run.is_deleted or run.is_signalled for run in runs)
         )
-        if self.is_gone or not may_return:
+        if self.is_deleted or not may_return:
             return "ended"
         return "queued" if self._is_held else "starting"
 

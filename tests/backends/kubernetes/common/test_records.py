@@ -4,15 +4,11 @@ import time
 
 import pytest
 
-from airflow_zernel.core.errors import BadSpec, Conflict, Refused
+from airflow_zernel.core.errors import BadSpec, Conflict, Refused, UnreadableRecord
 from airflow_zernel.core.record import RETENTION, Verdict
 from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
 from airflow_zernel.runtime.connections.clusters import Cluster
 from tests.backends.kubernetes.offline import draft
-
-
-def with_backend(ns, action):
-    return Cluster(ns.conn_id).run(None, action)
 
 
 def test_a_record_is_written_and_forgotten_only_by_whoever_read_it_last(ns):
@@ -32,7 +28,7 @@ def test_a_record_is_written_and_forgotten_only_by_whoever_read_it_last(ns):
         with pytest.raises(Conflict):
             await backend.records.write(second)
 
-    with_backend(ns, act)
+    ns.with_backend(act)
 
 
 def test_a_submission_prunes_its_own_deployments_expired_records_with_their_leftovers(ns):
@@ -43,21 +39,40 @@ def test_a_submission_prunes_its_own_deployments_expired_records_with_their_left
         await backend.records.write(record.replace(verdict=long_ago))
         return await backend.records.write(draft(record={"verdict": long_ago})[1])
 
-    foreign = with_backend(ns, expire)
+    foreign = ns.with_backend(expire)
     new = ns.run().value["job"]
 
     ns.wait_until_clean()
     assert ns.names("ConfigMap") == sorted([foreign.slot, new, "kube-root-ca.crt"])
 
 
-def test_a_generation_that_was_stopped_is_not_started(ns):
+@pytest.mark.parametrize("change", ["it has ended", "another job has the slot", "it is unreadable"])
+def test_nothing_is_started_unless_the_stored_record_wants_it(ns, change):
     async def act(backend):
         record = await backend.records.write(draft({"namespace": ns.name})[1])
-        await backend.records.write(record.replace(verdict=Verdict(at=time.time())))
+        if change == "it is unreadable":
+            ns.cluster.patch("ConfigMap", record.slot, ns.name, {"data": {"record.json": "{"}})
+        else:
+            fields = {"verdict": Verdict(at=time.time())} if change == "it has ended" else {"created_at": 1}
+            await backend.records.write(record.replace(**fields))
         await backend.start(record, {}, "token")
 
-    with_backend(ns, act)
+    ns.with_backend(act)
     assert ns.list("Job") == ns.list("Secret") == []
+
+
+def test_an_unreadable_record_hides_no_other_and_can_be_replaced(ns):
+    async def act(backend):
+        bad, good = [await backend.records.write(draft(task={"task_id": name})[1]) for name in ("a", "b")]
+        ns.cluster.patch("ConfigMap", bad.slot, ns.name, {"data": None})
+        with pytest.raises(UnreadableRecord) as caught:
+            await backend.records.read(bad.slot)
+        listed = await backend.records.list("test")
+        assert (type(listed[0]), listed[0].slot, listed[1]) == (UnreadableRecord, bad.slot, good)
+        mended = await backend.records.write(bad.replace(revision=caught.value.revision))
+        assert await backend.records.read(bad.slot) == mended
+
+    ns.with_backend(act)
 
 
 def test_a_priority_that_cannot_be_changed_says_why(ns):
