@@ -6,7 +6,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import exceptions as _sdk_exceptions
-from airflow.sdk._shared.secrets_masker import redact
 
 if TYPE_CHECKING or hasattr(_sdk_exceptions, "AirflowFailException"):
     from airflow.sdk.configuration import conf
@@ -59,6 +58,13 @@ def dag_bag(bundle: Any) -> Any:
     except ImportError:  # 3.1
         return importlib.import_module("airflow.models.dagbag").DagBag(bundle.path, bundle_path=bundle.path)
     return BundleDagBag(dag_folder=bundle.path, bundle_path=bundle.path, bundle_name=bundle.name)
+
+
+def redact(text: str) -> str:
+    """Hide the secrets that Airflow knows of. Airflow has no public name for this."""
+    from airflow.sdk._shared import secrets_masker
+
+    return str(secrets_masker.redact(text))
 
 
 def stats() -> Any:

@@ -6,70 +6,183 @@ An argument that is left out, or None, takes its default. Arguments are checked 
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+from airflow_zernel.core import defaults
+
+if TYPE_CHECKING:
+    from kubernetes.client import V1EnvFromSource, V1Pod, V1PodTemplateSpec, V1Toleration
+
+    from airflow_zernel.argument_types import Duration, FilePath, Templated, Word
 
 __all__ = ["kubernetes", "local", "ssh"]
 
 
-def local(*, python: Any = None, state_dir: Any = None) -> dict[str, Any]:
-    """Train on the Airflow worker's own machine, by default with Airflow's own Python."""
-    return _target("local", locals())
+def local(
+    *,
+    python: FilePath | None = None,
+    state_dir: FilePath | None = None,
+) -> dict[str, Any]:
+    """Train on the Airflow worker's own machine.
+
+    :param python: The Python that runs the training. By default it is Airflow's own, unless `setup` activates another.
+    :param state_dir: The folder for records, code and output, by default `~/.airflow-zernel`. It must support `flock`.
+    """
+    return _target(
+        "local",
+        python=python,
+        state_dir=state_dir,
+    )
 
 
 def ssh(
-    conn_id: Any = "ssh_default",
+    conn_id: Templated | None = defaults.SSH_CONN_ID,
     *,
-    hosts: Any = None,
-    hostfile: Any = None,
-    known_hosts: Any = None,
-    jump_conn_id: Any = None,
-    python: Any = None,
-    state_dir: Any = None,
-    container: Any = None,
-    container_args: Any = None,
-    gpus: Any = None,
-    interface: Any = None,
-    master_port: Any = None,
-    lost_after: Any = None,
+    hosts: Sequence[Templated] | Templated | None = None,
+    hostfile: FilePath | None = None,
+    known_hosts: FilePath | None = None,
+    jump_conn_id: Templated | None = None,
+    python: FilePath | None = None,
+    state_dir: FilePath | None = None,
+    container: Literal["docker", "podman", "apptainer"] | Templated | None = None,
+    container_args: Sequence[Word] | Templated | None = None,
+    gpus: Sequence[int] | Templated | None = None,
+    interface: Templated | None = None,
+    master_port: int | Templated | None = None,
+    lost_after: Duration | None = None,
 ) -> dict[str, Any]:
-    """Train on a pool of SSH hosts, with the login and keys of an ordinary `ssh` connection."""
-    return _target("ssh", locals())
+    """Train on a pool of SSH hosts.
+
+    :param conn_id: An ordinary `ssh` connection, which gives the login and the keys.
+    :param hosts: The pool, as a list or as text with commas. It takes ranges, as in `"gpu[01-04]"`. By default it is
+        the connection's host.
+    :param hostfile: A file on the worker that names the hosts, in place of `hosts`.
+    :param known_hosts: The path or the text of a known_hosts file. By default it is the connection's, or else OpenSSH's
+        own files.
+    :param jump_conn_id: The `ssh` connection of a jump host.
+    :param python: The Python that runs the training, by default `python3`. It is looked up after `setup`.
+    :param state_dir: The folder for records, code and output, by default `~/.airflow-zernel`. It must support `flock`.
+        Hosts may share it.
+    :param container: The engine that runs the task's `image` on each host.
+    :param container_args: More arguments for that engine, such as `["--volume=/data:/data:ro"]`.
+    :param gpus: The device numbers that jobs may use on each host, such as `[0, 1]`. By default they may use all.
+    :param interface: The network interface for NCCL and gloo, such as `"ib0"`. By default one that works is found.
+    :param master_port: The port at which the ranks meet. By default a free one is chosen.
+    :param lost_after: How long a node may be silent before its peers stop, by default 120 seconds.
+    """
+    return _target(
+        "ssh",
+        conn_id=conn_id,
+        hosts=hosts,
+        hostfile=hostfile,
+        known_hosts=known_hosts,
+        jump_conn_id=jump_conn_id,
+        python=python,
+        state_dir=state_dir,
+        container=container,
+        container_args=container_args,
+        gpus=gpus,
+        interface=interface,
+        master_port=master_port,
+        lost_after=lost_after,
+    )
 
 
 def kubernetes(
-    conn_id: Any = "kubernetes_default",
+    conn_id: Templated | None = defaults.KUBERNETES_CONN_ID,
     *,
-    namespace: Any = None,
-    kind: Any = None,
-    runtime: Any = None,
-    python: Any = None,
-    cpu: Any = None,
-    memory: Any = None,
-    shm: Any = None,
-    gpu_resource: Any = None,
-    extra_resources: Any = None,
-    volumes: Any = None,
-    env_from: Any = None,
-    image_pull_secrets: Any = None,
-    service_account: Any = None,
-    node_selector: Any = None,
-    tolerations: Any = None,
-    priority_class: Any = None,
-    kueue_queue: Any = None,
-    volcano_queue: Any = None,
-    topology: Any = None,
-    network: Any = None,
-    profile: Any = None,
-    labels: Any = None,
-    annotations: Any = None,
-    lost_after: Any = None,
-    pod_template: Any = None,
+    namespace: Templated | None = None,
+    kind: Literal["PyTorchJob", "TrainJob", "Job"] | Templated | None = None,
+    runtime: Mapping[str, Any] | Templated | None = None,
+    python: FilePath | None = None,
+    cpu: float | Mapping[str, Word] | Templated | None = None,
+    memory: int | Mapping[str, Word] | Templated | None = None,
+    shm: int | Templated | None = None,
+    gpu_resource: Templated | None = None,
+    extra_resources: Mapping[str, Word] | Templated | None = None,
+    volumes: Mapping[str, Mapping[str, Any] | Templated] | Templated | None = None,
+    env_from: Sequence[Mapping[str, Any] | V1EnvFromSource | Templated] | Templated | None = None,
+    image_pull_secrets: Sequence[Templated] | Templated | None = None,
+    service_account: Templated | None = None,
+    node_selector: Mapping[str, Word] | Templated | None = None,
+    tolerations: Sequence[Mapping[str, Any] | V1Toleration] | Templated | None = None,
+    priority_class: Templated | None = None,
+    kueue_queue: Templated | None = None,
+    volcano_queue: Templated | None = None,
+    topology: Mapping[str, Templated] | Templated | None = None,
+    network: Literal["gke-tcpxo", "gke-rdma", "aws-efa"] | Mapping[str, Any] | Templated | None = None,
+    profile: Templated | None = None,
+    labels: Mapping[str, Word] | Templated | None = None,
+    annotations: Mapping[str, Word] | Templated | None = None,
+    lost_after: Duration | None = None,
+    pod_template: Mapping[str, Any] | V1Pod | V1PodTemplateSpec | FilePath | None = None,
 ) -> dict[str, Any]:
-    """Train on the cluster of an ordinary `kubernetes` connection, by default as a PyTorchJob."""
-    return _target("kubernetes", locals())
+    """Train on a Kubernetes cluster.
+
+    :param conn_id: An ordinary `kubernetes` connection. The object `zernel` in its extras may hold defaults for the
+        other arguments.
+    :param namespace: By default it is the connection's, or else `default`.
+    :param kind: The kind of object that runs the job, by default `PyTorchJob`.
+    :param runtime: For a TrainJob, the name of its runtime, or `{"name": ..., "dataset": ..., "model": ...}`.
+    :param python: The Python in the image, by default `python3`.
+    :param cpu: CPUs for each node, as both request and limit, or `{"request": ..., "limit": ...}`.
+    :param memory: Memory for each node, such as `"64Gi"`, in the same forms as `cpu`.
+    :param shm: The size of `/dev/shm`, which counts as the pod's memory. By default it is as large as `memory` allows.
+    :param gpu_resource: The resource that `gpus_per_node` counts, by default `"nvidia.com/gpu"`.
+    :param extra_resources: More resources for each node, such as `{"rdma/ib": 1}`.
+    :param volumes: What to mount at each path: `"pvc:NAME"`, `"host:/PATH"`, `"configmap:NAME"`, `"secret:NAME"`,
+        `"gcs:BUCKET"`, or a dict of the fields of a volume and its mount.
+    :param env_from: Sources of environment variables: `"secret:NAME"`, `"configmap:NAME"`, or dicts as in `envFrom`.
+        Their values are not hidden in logs.
+    :param image_pull_secrets: The names of the Secrets for the image's registry.
+    :param service_account: The pods' service account.
+    :param node_selector: The labels that a node must have.
+    :param tolerations: The pods' tolerations.
+    :param priority_class: A PriorityClass, or with `kueue_queue` a WorkloadPriorityClass.
+    :param kueue_queue: The Kueue LocalQueue to submit to.
+    :param volcano_queue: The Volcano queue to submit to.
+    :param topology: With `kueue_queue`, a node label whose value all of the job's nodes share: the label, `{"required":
+        LABEL}` or `{"preferred": LABEL}`.
+    :param network: A preset for a cloud's fast network, or `{"preset": ..., "networks": [...], "image": ...}`.
+    :param profile: The name of a kjob `ApplicationProfile` to start from.
+    :param labels: Labels for the job object and its pods.
+    :param annotations: Annotations for the job object and its pods.
+    :param lost_after: How long a node may be silent before its peers stop, by default 120 seconds.
+    :param pod_template: Anything else that the pods need: a pod as a dict, a `V1Pod`, YAML text or a file.
+    """
+    return _target(
+        "kubernetes",
+        conn_id=conn_id,
+        namespace=namespace,
+        kind=kind,
+        runtime=runtime,
+        python=python,
+        cpu=cpu,
+        memory=memory,
+        shm=shm,
+        gpu_resource=gpu_resource,
+        extra_resources=extra_resources,
+        volumes=volumes,
+        env_from=env_from,
+        image_pull_secrets=image_pull_secrets,
+        service_account=service_account,
+        node_selector=node_selector,
+        tolerations=tolerations,
+        priority_class=priority_class,
+        kueue_queue=kueue_queue,
+        volcano_queue=volcano_queue,
+        topology=topology,
+        network=network,
+        profile=profile,
+        labels=labels,
+        annotations=annotations,
+        lost_after=lost_after,
+        pod_template=pod_template,
+    )
 
 
-def _target(type_: str, arguments: dict[str, Any]) -> dict[str, Any]:
+def _target(type_: str, **arguments: object) -> dict[str, Any]:
     return {"type": type_, **{name: _plain(value) for name, value in arguments.items() if value is not None}}
 
 

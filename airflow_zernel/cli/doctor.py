@@ -136,9 +136,9 @@ def _backend(arguments: Namespace) -> Backend:
 
 
 def _draft(backend: Backend, arguments: Namespace) -> Record:
+    from airflow_zernel.core.arguments import TrainArguments
     from airflow_zernel.core.identity import Attempt, Task
     from airflow_zernel.core.record import Record
-    from airflow_zernel.core.spec import Spec
 
     target, now = backend.target, time.time()
     is_cluster = target["type"] == "kubernetes"
@@ -160,7 +160,7 @@ def _draft(backend: Backend, arguments: Namespace) -> Record:
     record = Record(
         task=Task(deployment="doctor", dag_id="zernel", task_id="doctor", run_id=secrets.token_hex(8)),
         owner=Attempt(id="doctor", try_number=1, max_tries=0),
-        spec=Spec.from_arguments(spec),
+        spec=TrainArguments.from_arguments(spec).to_spec(),
         target=target,
         created_at=now,
         phase_since=now,

@@ -1,10 +1,11 @@
-"""The base of everything that is validated or stored."""
+"""The base of everything that is validated or stored, and the types of input that several models share."""
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
@@ -19,6 +20,11 @@ M = TypeVar("M", bound="Model")
 
 
 class Model(BaseModel):
+    """An immutable value that is either validated input or a stored format, and never both.
+
+    A stored model has plain types and no input rules, so that a stricter rule cannot make a running job unreadable.
+    """
+
     # No defer_build: in pydantic 2.11, threads that first use a model at once can get its parent's validator.
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -28,8 +34,15 @@ class Model(BaseModel):
     @classmethod
     def from_arguments(cls: type[M], arguments: Mapping[str, Any]) -> M:
         """Validate what a user wrote. One error names every argument that is wrong."""
-        try:
+        with cls.explaining_errors():
             return cls.model_validate(arguments)
+
+    @classmethod
+    @contextlib.contextmanager
+    def explaining_errors(cls) -> Iterator[None]:
+        """Turn this model's validation errors into one `BadSpec` for the user."""
+        try:
+            yield
         except ValidationError as error:
             raise BadSpec("\n".join(cls._explain(problem) for problem in error.errors())) from None
 
@@ -59,7 +72,7 @@ def matching(pattern: str, advice: str) -> AfterValidator:
 
 
 def _as_text(value: Any) -> Any:
-    """Numbers and paths have one obvious spelling. None has not, and usually means a missing XCom."""
+    """Numbers and paths become text. None does not, since it usually means a missing XCom."""
     return str(value) if isinstance(value, int | float) or hasattr(value, "__fspath__") else value
 
 
@@ -73,7 +86,19 @@ def _as_seconds(value: Any) -> Any:
     return value.total_seconds() if isinstance(value, timedelta) else value
 
 
+def require_list(value: Any) -> Any:
+    if isinstance(value, str):
+        raise ValueError("should be a list with one item for each word, such as ['--epochs', '3']")
+    return value
+
+
+def one_or_more(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
 Text = Annotated[str, BeforeValidator(_as_text), AfterValidator(_without_nul)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text), AfterValidator(_without_nul)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_as_seconds)]
 SecondsOrZero = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_as_seconds)]
+Words = Annotated[list[Text], BeforeValidator(require_list)]
+NodePath = Annotated[Name, matching(r"(/|~/|~$).*", "should be an absolute path on the nodes")]

@@ -156,9 +156,27 @@ class Record(Model):
     def plan(self, **node: Any) -> Plan:
         """What a node of the current generation runs. `node` holds the fields that only the backend knows."""
         spec = self.spec
-        common = Plan(job=self.slot, **spec.model_dump(include=Plan.__dataclass_fields__.keys() & Spec.model_fields))
-        return replace(
-            common,
+        common = Plan(
+            job=self.slot,
+            script=spec.script,
+            module=spec.module,
+            command=spec.command,
+            args=spec.args,
+            cwd=spec.cwd,
+            files=spec.files,
+            setup=spec.setup,
+            env=spec.env,
+            nodes=spec.nodes,
+            gpus_per_node=spec.gpus_per_node,
+            launcher_args=spec.launcher_args,
+            checkpoint_dir=spec.checkpoint_dir,
+            resume=spec.resume,
+            resume_args=spec.resume_args,
+            metric_patterns=spec.metric_patterns,
+            stop_on_nan=spec.stop_on_nan,
+            stop_grace=spec.stop_grace,
+            start_timeout=spec.start_timeout,
+            stall_timeout=spec.stall_timeout,
             generation=self.generation,
             restart=len(self.restarts),
             checkpoint=self.checkpoint,
@@ -172,5 +190,6 @@ class Record(Model):
             # is never early. If it waits in a queue it is late, and the monitor still keeps the exact deadline.
             time_left=None if self.deadline is None else max(self.deadline - self.phase_since, 0),
             lost_after=self.lost_after,
-            **{"join_timeout": spec.start_timeout, **node},
+            join_timeout=spec.start_timeout,
         )
+        return replace(common, **node)

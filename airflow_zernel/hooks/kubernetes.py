@@ -5,6 +5,7 @@ from __future__ import annotations
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
+from airflow_zernel.core import defaults
 from airflow_zernel.core.errors import ZernelError
 from airflow_zernel.runtime.connections.clusters import Cluster
 
@@ -16,7 +17,7 @@ class ZernelKubernetesHook(KubernetesHook):
         `targets.kubernetes`.
     """
 
-    def __init__(self, conn_id: str = "kubernetes_default") -> None:
+    def __init__(self, conn_id: str = defaults.KUBERNETES_CONN_ID) -> None:
         super().__init__(conn_id=conn_id)
         self._cluster = Cluster(conn_id)
 

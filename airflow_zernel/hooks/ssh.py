@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from airflow.sdk import BaseHook
 
+from airflow_zernel.core import defaults
 from airflow_zernel.core.errors import ZernelError
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 class ZernelSSHHook(BaseHook):
     """It needs neither the SSH provider nor paramiko, and leaves the `ssh` connection type to that provider."""
 
-    def __init__(self, conn_id: str = "ssh_default") -> None:
+    def __init__(self, conn_id: str = defaults.SSH_CONN_ID) -> None:
         super().__init__()
         self.conn_id = conn_id
 

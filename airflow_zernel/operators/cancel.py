@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator
@@ -12,7 +11,9 @@ from airflow_zernel.compat import AirflowFailException
 from airflow_zernel.operators.base import dag_folder
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context, XComArg
+    from airflow.sdk import Context
+
+    from airflow_zernel.argument_types import TargetArgument, Templated
 
 
 class ZernelCancelOperator(BaseOperator):
@@ -28,7 +29,7 @@ class ZernelCancelOperator(BaseOperator):
     template_fields = ("job", "target")
     template_fields_renderers = {"target": "json"}  # noqa: RUF012
 
-    def __init__(self, *, job: str | XComArg, target: Mapping[str, Any] | XComArg, **kwargs: Any) -> None:
+    def __init__(self, *, job: Templated, target: TargetArgument, **kwargs: Any) -> None:
         super().__init__(**{"multiple_outputs": True, **kwargs})
         self.job, self.target = job, target
 

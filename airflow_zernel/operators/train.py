@@ -1,97 +1,166 @@
-"""Run an unmodified training script on every rank of every node."""
+"""The operator that runs an unmodified training script on every rank of every node."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal
 
+from airflow_zernel.core import defaults
 from airflow_zernel.operators.base import JobOperator, dag_folder
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context, XComArg
+    from airflow.sdk import Context
 
+    from airflow_zernel.argument_types import Duration, FilePath, TargetArgument, Templated, Word
     from airflow_zernel.core.log import Log
     from airflow_zernel.core.spec import Spec
 
-# A Jinja template, or an upstream task's output, can stand for a value of any type.
-Later: TypeAlias = "str | XComArg"
-Duration: TypeAlias = "float | timedelta | Later"
-
-SPEC_FIELDS = (
-    "script", "module", "command", "args", "cwd", "files", "setup", "image", "env", "secrets",
-    "nodes", "gpus_per_node", "procs_per_node", "launcher", "launcher_args",
-    "wait_for_completion", "queue_timeout", "start_timeout", "run_timeout", "stall_timeout", "stop_grace",
-    "max_restarts", "no_retry_on", "stop_on_nan", "checkpoint_dir", "resume_args", "resume", "metric_patterns",
-    "log_nodes", "log_dir", "cleanup",
-)  # fmt: skip
-
 
 class ZernelTrainOperator(JobOperator):
-    """Train on `target`, as one job that outlives Airflow's own processes. `docs/reference.md` has every argument.
+    """Trains on `target`, as one job that outlives Airflow's own processes.
 
     The task succeeds only if every rank exits 0 without having been told to stop. It returns `job`, `state`, `nodes`,
     `restarts`, `result`, `metrics`, `checkpoint`, `seconds` and `gpu_hours`, and on failure raises
-    `airflow_zernel.exceptions.TrainingFailed`.
+    `airflow_zernel.exceptions.TrainingFailed`. Every argument except `deferrable` takes Jinja and upstream outputs.
+    Durations are seconds or a `timedelta`.
+
+    :param target: Where to train: `targets.local()`, `targets.ssh(...)` or `targets.kubernetes(...)`.
+    :param script: The Python file to run. Give exactly one of `script`, `module` and `command`. It is looked for in
+        `code` or `cwd`, and otherwise the file beside the DAG is shipped.
+    :param module: The module to run, as with `python -m`.
+    :param command: Any program to run, as a list of words or as a line for `sh`.
+    :param args: The program's arguments. `{checkpoint_dir}` and `{checkpoint}` are replaced here, and in `command`,
+        `env` and `files`.
+    :param code: A folder, or `{"git": URL, "ref": ..., "conn_id": ...}`. It is shipped to the nodes, and becomes the
+        working directory. A relative path starts beside the DAG file.
+    :param cwd: A working directory that is already on the nodes or in the image, in place of `code`.
+    :param files: Files to write in the working directory of every node, such as `{"config.yaml": "text"}`.
+    :param setup: Shell lines to run on each node first. The job keeps the environment that they leave.
+    :param image: The container image, for Kubernetes and for hosts with `container`.
+    :param env: Environment variables.
+    :param secrets: Environment variables whose values are hidden in logs. Each is given as `"conn:CONN_ID/FIELD"`,
+        `"var:NAME"` or `"k8s:SECRET/KEY"`.
+    :param nodes: The number of hosts or pods.
+    :param gpus_per_node: The number of GPUs on each node.
+    :param procs_per_node: The number of ranks on each node. By default there is one for each GPU, and at least one.
+    :param launcher: What starts the ranks. `auto` is `torchrun`, or `direct` for a `command`. `direct` starts one plain
+        process on each node.
+    :param launcher_args: More flags for the launcher. Those that set the number of ranks, or where they meet, are
+        refused.
+    :param deferrable: The task waits in the triggerer unless this is `False`. A local job never defers.
+    :param wait_for_completion: With `False`, the task ends once the job is submitted, and nothing follows or restarts
+        the job.
+    :param queue_timeout: How long the job may wait until every node has its place.
+    :param start_timeout: How long it may then take to launch the ranks, which includes pulling the image and `setup`.
+    :param run_timeout: How long the ranks may run in one try, over all restarts.
+    :param stall_timeout: How long the job may go without progress on any rank.
+    :param stop_grace: The time between SIGTERM and SIGKILL when the job is stopped.
+    :param max_restarts: How often the job is restarted within one try, after a fault of a machine or the network. By
+        default 3 with a `checkpoint_dir`, and otherwise 0.
+    :param no_retry_on: The causes of failure that skip Airflow's retries, such as `"user_error"`.
+    :param stop_on_nan: Fail the job as `diverged` when its loss is no longer a finite number.
+    :param checkpoint_dir: Where the script saves checkpoints: a path on the nodes, or a URL.
+    :param resume_args: Arguments that are added only when there is a complete checkpoint, such as `["--resume",
+        "{checkpoint}"]`.
+    :param resume: `auto` continues from the checkpoints of this task's own unfinished training. `always` takes the
+        newest in `checkpoint_dir`, and `never` takes none, even after a restart.
+    :param metric_patterns: Regular expressions that read metrics from the output, such as `{"loss": "loss ([0-9.]+)"}`.
+    :param log_nodes: The nodes whose output is shown live, such as `[0]`. By default all are shown.
+    :param log_dir: Where complete logs are kept: a path on the nodes, or an object store's URL.
+    :param cleanup: When to delete what the job leaves on the target.
     """
 
-    template_fields: Sequence[str] = (*SPEC_FIELDS, "code", "target")
+    template_fields: Sequence[str] = (
+        "script", "module", "command", "args", "cwd", "files", "setup", "image", "env", "secrets",
+        "nodes", "gpus_per_node", "procs_per_node", "launcher", "launcher_args",
+        "wait_for_completion", "queue_timeout", "start_timeout", "run_timeout", "stall_timeout", "stop_grace",
+        "max_restarts", "no_retry_on", "stop_on_nan", "checkpoint_dir", "resume_args", "resume", "metric_patterns",
+        "log_nodes", "log_dir", "cleanup", "code", "target",
+    )  # fmt: skip
     template_fields_renderers = {"setup": "bash", "env": "json", "files": "json", "target": "json"}  # noqa: RUF012
     ui_color = "#dbe9f6"
-    files: Any
 
     def __init__(
         self,
         *,
-        target: Mapping[str, Any] | XComArg,
-        script: Path | Later | None = None,
-        module: Later | None = None,
-        command: Sequence[Any] | Later | None = None,
-        args: Sequence[Any] | Later | None = None,
-        code: Path | Mapping[str, Any] | Later | None = None,
-        cwd: Path | Later | None = None,
-        files: Mapping[str, Later] | Later | None = None,
-        setup: Sequence[Later] | Later | None = None,
-        image: Later | None = None,
-        env: Mapping[str, Any] | Later | None = None,
-        secrets: Mapping[str, Later] | Later | None = None,
-        nodes: int | Later = 1,
-        gpus_per_node: int | Later = 0,
-        procs_per_node: int | Later | None = None,
-        launcher: Later = "auto",
-        launcher_args: Sequence[Any] | Later | None = None,
+        target: TargetArgument,
+        script: FilePath | None = None,
+        module: Templated | None = None,
+        command: Sequence[Word] | Templated | None = None,
+        args: Sequence[Word] | Templated | None = None,
+        code: FilePath | Mapping[str, Templated] | None = None,
+        cwd: FilePath | None = None,
+        files: Mapping[str, Templated] | Templated | None = None,
+        setup: Sequence[Templated] | Templated | None = None,
+        image: Templated | None = None,
+        env: Mapping[str, Word] | Templated | None = None,
+        secrets: Mapping[str, Templated] | Templated | None = None,
+        nodes: int | Templated = defaults.NODES,
+        gpus_per_node: int | Templated = defaults.GPUS_PER_NODE,
+        procs_per_node: int | Templated | None = None,
+        launcher: Literal["auto", "torchrun", "accelerate", "deepspeed", "direct"] | Templated = defaults.LAUNCHER,
+        launcher_args: Sequence[Word] | Templated | None = None,
         deferrable: bool | None = None,
-        wait_for_completion: bool | Later = True,
-        queue_timeout: Duration = timedelta(hours=24),
-        start_timeout: Duration = timedelta(minutes=30),
+        wait_for_completion: bool | Templated = defaults.WAIT_FOR_COMPLETION,
+        queue_timeout: Duration = defaults.QUEUE_TIMEOUT,
+        start_timeout: Duration = defaults.START_TIMEOUT,
         run_timeout: Duration | None = None,
         stall_timeout: Duration | None = None,
-        stop_grace: Duration = 60,
-        max_restarts: int | Later | None = None,
-        no_retry_on: Collection[str] = ("bad_spec",),
-        stop_on_nan: bool | Later = False,
-        checkpoint_dir: Path | Later | None = None,
-        resume_args: Sequence[Any] | Later | None = None,
-        resume: Later = "auto",
-        metric_patterns: Mapping[str, str] | Later | None = None,
-        log_nodes: Sequence[int] | Later | None = None,
-        log_dir: Path | Later | None = None,
-        cleanup: Later = "always",
+        stop_grace: Duration = defaults.STOP_GRACE,
+        max_restarts: int | Templated | None = None,
+        no_retry_on: Collection[str] = defaults.NO_RETRY_ON,
+        stop_on_nan: bool | Templated = defaults.STOP_ON_NAN,
+        checkpoint_dir: FilePath | None = None,
+        resume_args: Sequence[Word] | Templated | None = None,
+        resume: Literal["auto", "always", "never"] | Templated = defaults.RESUME,
+        metric_patterns: Mapping[str, str] | Templated | None = None,
+        log_nodes: Sequence[int] | Templated | None = None,
+        log_dir: FilePath | None = None,
+        cleanup: Literal["always", "on_success", "never"] | Templated = defaults.CLEANUP,
         **kwargs: Any,
     ) -> None:
-        given = locals()
         super().__init__(**{"multiple_outputs": True, **kwargs})
         if deferrable not in (None, True, False):
             raise TypeError(f"deferrable: should be True, False or None (got {deferrable!r}).")
         self.deferrable = deferrable
-        self.target = target
-        self.code = code
-        for name in SPEC_FIELDS:
-            setattr(self, name, given[name])
+        # Rendering may put a value of any type in each of these.
+        self.target: Any = target
+        self.script: Any = script
+        self.module: Any = module
+        self.command: Any = command
+        self.args: Any = args
+        self.code: Any = code
+        self.cwd: Any = cwd
+        self.files: Any = files
+        self.setup: Any = setup
+        self.image: Any = image
+        self.env: Any = env
+        self.secrets: Any = secrets
+        self.nodes: Any = nodes
+        self.gpus_per_node: Any = gpus_per_node
+        self.procs_per_node: Any = procs_per_node
+        self.launcher: Any = launcher
+        self.launcher_args: Any = launcher_args
+        self.wait_for_completion: Any = wait_for_completion
+        self.queue_timeout: Any = queue_timeout
+        self.start_timeout: Any = start_timeout
+        self.run_timeout: Any = run_timeout
+        self.stall_timeout: Any = stall_timeout
+        self.stop_grace: Any = stop_grace
+        self.max_restarts: Any = max_restarts
+        self.no_retry_on: Any = no_retry_on
+        self.stop_on_nan: Any = stop_on_nan
+        self.checkpoint_dir: Any = checkpoint_dir
+        self.resume_args: Any = resume_args
+        self.resume: Any = resume
+        self.metric_patterns: Any = metric_patterns
+        self.log_nodes: Any = log_nodes
+        self.log_dir: Any = log_dir
+        self.cleanup: Any = cleanup
 
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
-        """A file that looks like JSON is still a file."""
+        """Render each of `files` as text, even if it looks like JSON."""
         if content is self.files and isinstance(content, dict):
             templates = {name: text for name, text in content.items() if isinstance(text, str) and "{{" in text}
             others = {name: text for name, text in content.items() if name not in templates}
@@ -100,8 +169,45 @@ class ZernelTrainOperator(JobOperator):
         return super().render_template(content, context, *args, **kwargs)
 
     def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
-        from airflow_zernel.core.spec import Spec
         from airflow_zernel.runtime.code import gather
 
-        given = {name: value for name in SPEC_FIELDS if (value := getattr(self, name)) is not None}
-        return gather(Spec.from_arguments(given), self.code, dag_folder(self), scratch, log)
+        return gather(self._spec(), self.code, dag_folder(self), scratch, log)
+
+    def _spec(self) -> Spec:
+        from airflow_zernel.core.arguments import TrainArguments
+
+        with TrainArguments.explaining_errors():
+            arguments = TrainArguments(
+                script=self.script,
+                module=self.module,
+                command=self.command,
+                args=self.args,
+                cwd=self.cwd,
+                files=self.files,
+                setup=self.setup,
+                image=self.image,
+                env=self.env,
+                secrets=self.secrets,
+                nodes=self.nodes,
+                gpus_per_node=self.gpus_per_node,
+                procs_per_node=self.procs_per_node,
+                launcher=self.launcher,
+                launcher_args=self.launcher_args,
+                wait_for_completion=self.wait_for_completion,
+                queue_timeout=self.queue_timeout,
+                start_timeout=self.start_timeout,
+                run_timeout=self.run_timeout,
+                stall_timeout=self.stall_timeout,
+                stop_grace=self.stop_grace,
+                max_restarts=self.max_restarts,
+                no_retry_on=self.no_retry_on,
+                stop_on_nan=self.stop_on_nan,
+                checkpoint_dir=self.checkpoint_dir,
+                resume_args=self.resume_args,
+                resume=self.resume,
+                metric_patterns=self.metric_patterns,
+                log_nodes=self.log_nodes,
+                log_dir=self.log_dir,
+                cleanup=self.cleanup,
+            )
+        return arguments.to_spec()

@@ -12,8 +12,8 @@ from jinja2 import TemplateError
 from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.backends.kubernetes.manifests.reading import Reading, objects_in, read, without_secrets
 from airflow_zernel.core import documents
+from airflow_zernel.core.arguments import CustomKindArguments
 from airflow_zernel.core.errors import BadSpec
-from airflow_zernel.core.spec import CustomKind
 from airflow_zernel.core.text import read_text
 
 Render = Callable[[Any], Any]
@@ -38,7 +38,7 @@ class RenderedManifest:
         if self._mistake:
             raise self._mistake
         try:
-            custom = None if custom_kind is None else CustomKind.from_arguments(custom_kind)
+            custom = None if custom_kind is None else CustomKindArguments.from_arguments(custom_kind).to_custom_kind()
         except BadSpec as error:
             raise BadSpec(f"custom_kind: {error}") from None
         return read(self._objects, namespace, custom, keep_name)

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Literal
 
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
 from airflow_zernel.compat import AirflowException, AirflowFailException, AirflowSkipException, conf
+from airflow_zernel.core import defaults
 from airflow_zernel.operators.base import dag_folder
 
 if TYPE_CHECKING:
-    from airflow.sdk import Context, XComArg
+    from airflow.sdk import Context
 
+    from airflow_zernel.argument_types import TargetArgument, Templated
     from airflow_zernel.core.backend import Backend
     from airflow_zernel.runtime.questions import Answer, Question
 
@@ -39,10 +41,10 @@ class ZernelJobSensor(BaseSensorOperator):
     def __init__(
         self,
         *,
-        job: str | XComArg,
-        target: Mapping[str, Any] | XComArg,
-        until: str = "succeeded",
-        after: str | XComArg | None = None,
+        job: Templated,
+        target: TargetArgument,
+        until: Literal["running", "checkpoint", "succeeded", "ended"] | Templated = defaults.SENSOR_UNTIL,
+        after: Templated | None = None,
         deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False),
         **kwargs: Any,
     ) -> None:

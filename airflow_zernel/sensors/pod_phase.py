@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
 from airflow_zernel.compat import AirflowException, AirflowFailException, conf
+from airflow_zernel.core import defaults
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
+    from airflow_zernel.argument_types import Templated
     from airflow_zernel.backends.kubernetes.watching.phases import Question
 
 
@@ -21,7 +23,7 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
     It returns the pods' phases, by name.
 
     :param job: The `job` that a training task returns.
-    :param label_selector: Any pods, as for `kubectl get pods -l`. Give this or `job`.
+    :param label_selector: Templated | None pods, as for `kubectl get pods -l`. Give this or `job`.
     :param phases: Any of `Pending`, `Running`, `Succeeded`, `Failed` and `Unknown`.
     :param match: `all` or `any`.
     :param conn_id: A `kubernetes` connection.
@@ -34,18 +36,20 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
     def __init__(
         self,
         *,
-        job: Any = None,
-        label_selector: Any = None,
-        phases: Sequence[str] = ("Running",),
-        match: str = "all",
-        conn_id: str = "kubernetes_default",
-        namespace: str | None = None,
+        job: Templated | None = None,
+        label_selector: Templated | None = None,
+        phases: Sequence[Templated] | Templated = defaults.POD_PHASES,
+        match: Literal["all", "any"] | Templated = defaults.POD_MATCH,
+        conn_id: Templated = defaults.KUBERNETES_CONN_ID,
+        namespace: Templated | None = None,
         deferrable: bool = conf.getboolean("operators", "default_deferrable", fallback=False),
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
         self.job, self.label_selector, self.phases, self.match = job, label_selector, phases, match
-        self.conn_id, self.namespace, self.deferrable = conn_id, namespace, deferrable
+        self.conn_id: Any = conn_id
+        self.namespace: Any = namespace
+        self.deferrable = deferrable
 
     def execute(self, context: Context) -> Any:
         if self.deferrable:
@@ -78,7 +82,14 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
         from airflow_zernel.core.errors import BadSpec
 
         try:
-            return Question.from_arguments({name: getattr(self, name) for name in Question.model_fields})
+            return Question.from_arguments(
+                {
+                    "job": self.job,
+                    "label_selector": self.label_selector,
+                    "phases": self.phases,
+                    "match": self.match,
+                }
+            )
         except BadSpec as error:
             raise AirflowFailException(str(error)) from None
 

@@ -10,7 +10,7 @@ from airflow_zernel.agent.reporting import output, progress
 from airflow_zernel.backends.hosts import hostfile
 from airflow_zernel.backends.kubernetes import shipping
 from airflow_zernel.backends.kubernetes.building import template
-from airflow_zernel.core import documents, spec
+from airflow_zernel.core import arguments, documents
 from airflow_zernel.core.diagnosis import rules as diagnosis
 from airflow_zernel.core.diagnosis import signatures
 from airflow_zernel.core.output import archive, relay
@@ -69,7 +69,7 @@ def test_the_readme_leads_to_every_page():
     ("what", "figure"),
     [
         ("`code`, packed, on Kubernetes", f"{shipping.CODE_LIMIT >> 20} MiB"),
-        ("`args`", f"{spec.MAX_SPEC_BYTES >> 10} KiB"),
+        ("`args`", f"{arguments.MAX_SPEC_BYTES >> 10} KiB"),
         ("`secrets`", f"{shipping.CHUNK:,} bytes"),
         ("`pod_template`", f"{template.MAX_BYTES >> 10} KiB"),
         ("A manifest or", f"{documents.MAX_SIZE >> 20} MiB, and {documents.MAX_VALUES:,} values"),
@@ -81,7 +81,7 @@ def test_the_readme_leads_to_every_page():
         ("A line of output", f"{output.LONGEST_LINE:,} characters"),
         ("The live log", f"{relay.CHARACTERS_PER_SECOND:,} characters"),
         ("Output that waits", f"{archive.UNSAVED_BYTES >> 20} MiB"),
-        ("A diagnosis", f"{diagnosis.LONGEST_MESSAGE:,} characters"),
+        ("A diagnosis", f"{diagnosis.MAX_MESSAGE_LENGTH:,} characters"),
         ("The search for checkpoints", f"{layouts.DEEPEST} folders deep, and {layouts.MOST_ENTRIES:,} entries"),
     ],
 )

@@ -13,8 +13,7 @@ from airflow_zernel import ZernelTrainOperator, targets
 from airflow_zernel.backends.hosts.target import LocalTarget, SSHTarget
 from airflow_zernel.backends.kubernetes.building.options import resolve
 from airflow_zernel.cli import make_parser
-from airflow_zernel.core.spec import Spec
-from airflow_zernel.operators.train import SPEC_FIELDS
+from airflow_zernel.core.arguments import TrainArguments
 from tests.docs.pages import ROOT, snippets
 
 SCRIPT, ITS_DAG = (next(each for each in snippets() if each.title == title) for title in ("train.py", "first_job.py"))
@@ -37,7 +36,7 @@ def load(snippet, tmp_path):
 
 
 def arguments_of(task):
-    return {name: value for name in SPEC_FIELDS if (value := getattr(task, name)) is not None}
+    return {name: value for name in TrainArguments.model_fields if (value := getattr(task, name)) is not None}
 
 
 def test_every_snippet_is_of_a_kind_that_is_checked():
@@ -48,7 +47,7 @@ def test_every_snippet_is_of_a_kind_that_is_checked():
 def test_python_imports_and_its_training_tasks_have_valid_arguments(snippet, tmp_path):
     for task in load(snippet, tmp_path):
         if type(task) is ZernelTrainOperator:
-            Spec.from_arguments(arguments_of(task))
+            TrainArguments.from_arguments(arguments_of(task)).to_spec()
             if task.target["type"] == "kubernetes":
                 resolve(task.target, {}, tmp_path)
             else:

@@ -9,11 +9,11 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from airflow_zernel.core.arguments import TrainArguments
 from airflow_zernel.core.facts import Lines, Snapshot
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.shipping.bundle import pack
-from airflow_zernel.core.spec import Spec
 from tests.support.logs import ListLog
 
 PATIENCE = 120
@@ -28,7 +28,7 @@ def new_record(script="pass", **spec):
     return Record(
         task=Task(deployment="tests", dag_id="hosts", task_id="job", run_id=secrets.token_hex(8)),
         owner=Attempt(id="1", try_number=1, max_tries=0),
-        spec=Spec.from_arguments({"stop_grace": 5, **spec}),
+        spec=TrainArguments.from_arguments({"stop_grace": 5, **spec}).to_spec(),
         target={},
         created_at=time.time(),
         phase_since=time.time(),

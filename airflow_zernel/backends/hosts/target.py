@@ -9,8 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from airflow_zernel.agent.serve.containers import Container
 from airflow_zernel.backends.hosts.hostfile import expand_hosts, read_hostfile
-from airflow_zernel.core.model import Model, Name, Seconds
-from airflow_zernel.core.spec import NodePath, Words
+from airflow_zernel.core.model import Model, Name, NodePath, Seconds, Words
 
 
 def _as_items(value: Any) -> Any:

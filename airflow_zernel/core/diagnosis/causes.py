@@ -8,20 +8,24 @@ from airflow_zernel.core.spec import Cause
 
 
 class Treatment(NamedTuple):
+    """How one cause of failure is handled."""
+
     blame: Literal["script", "infrastructure", "nobody"]  # chooses the exception
     remedy: Literal["retry", "restart", "move"]  # leave it to Airflow; restart all ranks; or do so on other machines
-    advice: str  # where the evidence suggests nothing more particular
+    advice: str  # used when the evidence suggests nothing more specific
 
 
 CAUSES: dict[Cause, Treatment] = {
     "user_error": Treatment(
-        "script", "retry", "Mend the script or its arguments. Run as it is, it will probably fail the same way."
+        "script", "retry", "Fix the script or its arguments. A retry will probably fail in the same way."
     ),
     "import_error": Treatment(
         "script", "retry", "Install the module in the image or with setup=, or ship it with code=. Check python= too."
     ),
     "gpu_out_of_memory": Treatment(
-        "script", "retry", "Lower the batch size, or shard the model. If that fitted before, see who else held the GPU."
+        "script",
+        "retry",
+        "Lower the batch size, or shard the model. If it fitted before, check who else was using the GPU.",
     ),
     "host_out_of_memory": Treatment(
         "script", "retry", "Give the node more memory (memory= on Kubernetes), or use fewer data loader workers."
@@ -30,12 +34,12 @@ CAUSES: dict[Cause, Treatment] = {
         "script", "retry", "Enlarge /dev/shm (shm= on Kubernetes, --shm-size in container_args), or use fewer workers."
     ),
     "disk_full": Treatment(
-        "infrastructure", "retry", "Make room on the disk, keep fewer checkpoints, or write to a larger volume."
+        "infrastructure", "retry", "Free some disk space, keep fewer checkpoints, or write to a larger volume."
     ),
     "diverged": Treatment(
         "script",
         "retry",
-        "Lower the learning rate or clip gradients, and move away any checkpoint saved after it began.",
+        "Lower the learning rate or clip gradients, and move away any checkpoint that was saved after the loss diverged.",
     ),
     "hardware": Treatment(
         "infrastructure",
@@ -43,7 +47,9 @@ CAUSES: dict[Cause, Treatment] = {
         "Take the machine out of service, and check its GPUs with nvidia-smi -q and its kernel log.",
     ),
     "driver": Treatment(
-        "infrastructure", "move", "Reboot the machine, or make its NVIDIA driver suit the job's CUDA version."
+        "infrastructure",
+        "move",
+        "Reboot the machine, or install an NVIDIA driver that supports the job's CUDA.",
     ),
     "network": Treatment(
         "infrastructure",
@@ -51,7 +57,9 @@ CAUSES: dict[Cause, Treatment] = {
         'Check the network between the nodes. env={"NCCL_DEBUG": "INFO"} shows which interface is used.',
     ),
     "port_in_use": Treatment(
-        "infrastructure", "restart", "Free the port, or do not fix one: a free MASTER_PORT is chosen at each start."
+        "infrastructure",
+        "restart",
+        "Free the port, or do not set one. A free MASTER_PORT is then chosen at each start.",
     ),
     "stalled": Treatment(
         "nobody", "retry", "The stacks show where each rank waits. If the job only needs longer, raise stall_timeout."
@@ -59,23 +67,23 @@ CAUSES: dict[Cause, Treatment] = {
     "node_lost": Treatment(
         "infrastructure",
         "move",
-        "Check the machine and its network. With a checkpoint_dir, and a spare host, the job heals by itself.",
+        "Check the machine and its network. With a checkpoint_dir and a spare host, the job restarts by itself.",
     ),
     "preempted": Treatment(
         "infrastructure",
         "restart",
-        "Save checkpoints more often and on SIGTERM, or use capacity that is not taken away.",
+        "Save checkpoints more often and on SIGTERM, or use capacity that cannot be preempted.",
     ),
     "image_pull": Treatment(
         "infrastructure", "retry", "Check the image's name and tag, and the credentials for its registry."
     ),
-    "unschedulable": Treatment("infrastructure", "retry", "Ask for less, or free some capacity."),
+    "unschedulable": Treatment("infrastructure", "retry", "Ask for fewer resources, or free some capacity."),
     "timeout": Treatment("nobody", "retry", "Raise that limit, or let a retry continue from a checkpoint."),
     "cancelled": Treatment("nobody", "retry", "Clear the task to run it again."),
-    "bad_spec": Treatment("script", "retry", "Mend the argument that the message names."),
+    "bad_spec": Treatment("script", "retry", "Fix the argument that the message names."),
     "unknown": Treatment(
         "nobody",
         "retry",
-        "Read the nodes' last lines in the log. [zernel] signatures_file can teach the provider this failure.",
+        "Read the nodes' last lines in the log. To have this failure recognized, add it to [zernel] signatures_file.",
     ),
 }

@@ -1,65 +1,76 @@
-"""The processes of a generation that did not exit 0, each with its last words."""
+"""The processes of a generation that did not exit 0, each with its error output."""
 
 from __future__ import annotations
 
 import signal
 from collections import Counter
+from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import cached_property
 
 from airflow_zernel.agent.processes import describe
 from airflow_zernel.agent.protocol import Exit
 from airflow_zernel.core.diagnosis import lastwords
-from airflow_zernel.core.diagnosis.lastwords import LastWords
+from airflow_zernel.core.diagnosis.lastwords import ErrorOutput
+from airflow_zernel.core.diagnosis.matching import Matcher
 from airflow_zernel.core.facts import Node, Snapshot
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.spec import Cause
 
-HINTS: dict[int | None, str] = {
-    signal.SIGKILL: "Something killed it. That is often the kernel, for want of memory: see the host's kernel log.",
+# One diagnosis reads the output of at most this many processes, so that its time does not grow with the job.
+MAX_OUTPUTS = 64
+SIGNAL_ADVICE: dict[int | None, str] = {
+    signal.SIGKILL: "Something killed it. The kernel often does that when memory runs out: see the host's kernel log.",
     signal.SIGSEGV: 'Native code crashed. env={"PYTHONFAULTHANDLER": "1"} shows the line of Python that called it.',
-    signal.SIGBUS: "That is often a full /dev/shm, or a mapped file that was cut short.",
+    signal.SIGBUS: "This often means that /dev/shm is full, or that a memory-mapped file was truncated.",
 }
 
 
 @dataclass(frozen=True)
 class Failure:
-    """Of a rank, a launcher or `setup`."""
+    """A rank, a launcher or `setup` that failed. Its output is read only when it is needed."""
 
     who: str
     node: Node
     exit: Exit
-    words: LastWords
+    matcher: Matcher
+
+    @cached_property
+    def output(self) -> ErrorOutput:
+        if self.signal == signal.SIGKILL:  # It had no chance to say why, whatever it was printing.
+            return ErrorOutput(self.exit["tail"][-lastwords.PLAIN_LINES :])
+        return lastwords.read(self.exit["tail"], self.matcher, crashed=not 0 < self.exit["code"] < 128)
 
     @property
     def signal(self) -> int | None:
-        """A shell, or a container, gives a signal as 128 more."""
+        """The signal that ended it. A shell or a container adds 128 to the signal's number."""
         code = self.exit["code"]
         return -code if code < 0 else code - 128 if 128 < code < 160 else None
 
     @property
-    def is_obscure(self) -> bool:
-        """It died of a signal, or of an error that a script and a machine can both cause."""
-        return self.words.cause == "unknown" or (self.signal is not None and not self.words.is_secondary)
+    def is_unclear(self) -> bool:
+        """Whether it ended by a signal, or by an error that a script and a machine can both cause."""
+        return self.output.cause == "unknown" or (self.signal is not None and not self.output.is_secondary)
 
     @property
-    def is_the_scripts(self) -> bool:
-        return not (self.is_obscure or self.words.is_secondary)
+    def is_script_error(self) -> bool:
+        return not (self.is_unclear or self.output.is_secondary)
 
     @property
-    def hint(self) -> str:
-        return self.words.signature.advice if self.words.signature else HINTS.get(self.signal, "")
+    def advice(self) -> str:
+        return self.output.signature.advice if self.output.signature else SIGNAL_ADVICE.get(self.signal, "")
 
     def diagnosis(self, cause: Cause, advice: str = "", remark: str = "") -> Diagnosis:
-        words, ending = self.words, f"{self.who} {describe(self.exit['code'])}"
-        heading = f"{ending}: {words.headline.strip()}" if words.headline else f"{ending}."
-        shown = words.lines if words.is_traceback or not words.lines else ["Its last lines:", *words.lines]
-        rank = words.rank if self.exit["rank"] is None else self.exit["rank"]
+        output, ending = self.output, f"{self.who} {describe(self.exit['code'])}"
+        heading = f"{ending}: {output.headline.strip()}" if output.headline else f"{ending}."
+        shown = output.lines if output.is_traceback or not output.lines else ["Its last lines:", *output.lines]
+        rank = output.rank if self.exit["rank"] is None else self.exit["rank"]
         message = "\n".join([f"{remark} {heading}".lstrip(), *shown]).rstrip()
         return Diagnosis(cause=cause, rank=rank, host=self.node.host, message=message, advice=advice)
 
 
-def collect(record: Record, snapshot: Snapshot) -> list[Failure]:
-    """Those of the node that most nodes heard from first come first, and last those known only through a peer."""
+def collect(record: Record, snapshot: Snapshot, matcher: Matcher) -> list[Failure]:
+    """Return all failures. First come those of the node that most nodes blame, and last those known only to a peer."""
     endings = [status["ending"] for status in snapshot.statuses if "ending" in status]
     origins = Counter(ending["node"] for ending in endings)
     nodes = {node.index: node for node in sorted(snapshot.nodes, key=lambda node: -origins[node.index])}
@@ -70,7 +81,35 @@ def collect(record: Record, snapshot: Snapshot) -> list[Failure]:
         if node and "code" in ending and not is_known:
             relayed = Exit(rank=ending.get("rank"), code=ending["code"], told=False, tail=ending["tail"])
             exits.append((node, relayed, ending["reason"]))
-    return [Failure(_who(record, node, each, reason), node, each, _words(record, each)) for node, each, reason in exits]
+    return [Failure(_who(record, node, each, reason), node, each, matcher) for node, each, reason in exits]
+
+
+def sample(failures: list[Failure]) -> tuple[list[Failure], int]:
+    """Choose the failures to read, in their order, and count the others that are unlike all of those.
+
+    When many ranks fail, nearly all print the same but for numbers, and the one that matters is the one that differs.
+    So every kind of output is taken once before any is taken twice, and then from other nodes first.
+    """
+    if len(failures) <= MAX_OUTPUTS:
+        return failures, 0
+    kinds = [_kind(failure) for failure in failures]
+    seen: Counter[Hashable] = Counter()
+    priorities = []
+    for failure, kind in zip(failures, kinds, strict=True):
+        on_node = kind, failure.node.index
+        priorities.append((seen[on_node], seen[kind], failure.exit["told"]))
+        seen.update([kind, on_node])
+    chosen = sorted(sorted(range(len(failures)), key=priorities.__getitem__)[:MAX_OUTPUTS])
+    covered = {kinds[index] for index in chosen}
+    return [failures[index] for index in chosen], sum(kind not in covered for kind in kinds)
+
+
+def _kind(failure: Failure) -> Hashable:
+    """What a failure shares with those that differ only in numbers, such as a rank, a time or an address."""
+    text = "\n".join(failure.exit["tail"][-lastwords.CRASH_LINES :]).encode(errors="replace")
+    status = failure.node.status or {}
+    kernel = bool(status.get("oom_kills")), tuple(status.get("xids", ()))
+    return text.translate(None, b"0123456789abcdef"), failure.exit["code"], failure.exit["told"], kernel
 
 
 def _who(record: Record, node: Node, exit_: Exit, reason: str) -> str:
@@ -78,9 +117,3 @@ def _who(record: Record, node: Node, exit_: Exit, reason: str) -> str:
         return f"Rank {exit_['rank']}"
     command = f"Pod {node.pod}" if node.pod else f"The command on node {node.index}"
     return {"setup_failed": "setup", "launcher_failed": record.spec.launcher_name}.get(reason, command)
-
-
-def _words(record: Record, exit_: Exit) -> LastWords:
-    if exit_["code"] in (-signal.SIGKILL, 128 + signal.SIGKILL):  # it had no last words, whatever it was saying
-        return LastWords(exit_["tail"][-lastwords.PLAIN_LINES :])
-    return lastwords.read(exit_["tail"], record.all_signatures, crashed=not 0 < exit_["code"] < 128)

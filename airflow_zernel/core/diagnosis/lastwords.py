@@ -1,7 +1,7 @@
-"""Find, in the last lines of a process that failed, the part that says why.
+"""Finds the part of a failed process's last lines that says why it failed.
 
-A log is full of errors that were handled and of code that mentions them, so only the last traceback is believed, and of
-that only the exceptions' messages.
+A log is full of errors that were handled, and of code that mentions errors. So only the last traceback counts, and in
+it only the exceptions' messages.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from airflow_zernel.agent.reporting.reading import COLOUR
+from airflow_zernel.core.diagnosis.matching import Match, Matcher
 from airflow_zernel.core.diagnosis.signatures import Signature
 from airflow_zernel.core.spec import Cause
 
@@ -19,16 +20,19 @@ PREFIX = re.compile(r"\[rank(\d+)\]: ?")  # torch.distributed puts it before eac
 HEADER = re.compile(r"Traceback \(most recent call last\):$")
 CAUSED = "The above exception was the direct cause of the following exception:"
 WHILE_HANDLING = "During handling of the above exception, another exception occurred:"
-# With these a launcher only says that a process of its own has failed.
+# With these errors, a launcher only says that one of its processes has failed.
 WRAPPER = re.compile(r"\S*(ChildFailedError|CalledProcessError)\b")
 LAUNCHER_RANK = re.compile(r"Root Cause.*?\n\s*rank\s*: (\d+)", re.DOTALL)
-MESSAGE_LINES = 12
-AFTERWORD = 40  # lines that exit handlers may print after the traceback that ended a process
-PLAIN_LINES = 15
+MAX_MESSAGE_LINES = 12
+MAX_TRAILING_LINES = 40  # lines that exit handlers may print after the traceback that ended a process
+PLAIN_LINES = 15  # how many count when there is no traceback
+CRASH_LINES = 60  # the same after a crash, whose report is long
 
 
 @dataclass(frozen=True)
-class LastWords:
+class ErrorOutput:
+    """The lines that explain a failure, and the signature that they match."""
+
     lines: list[str]  # to show
     signature: Signature | None = None
     headline: str | None = None  # the one line that says most
@@ -46,7 +50,7 @@ class LastWords:
 
 @dataclass
 class _Traceback:
-    """With those that are chained to it."""
+    """A traceback, together with those that are chained to it."""
 
     rank: int | None
     at: int  # where in the tail its last message begins
@@ -61,57 +65,56 @@ class _Traceback:
         return self.headlines[-1] if self.headlines else ""
 
 
-def read(tail: Sequence[str], signatures: Sequence[Signature], *, crashed: bool = False) -> LastWords:
-    """`crashed`: it ended by a signal such as SIGABRT, so that its reason is native code's and no traceback."""
+def read(tail: Sequence[str], matcher: Matcher, *, crashed: bool = False) -> ErrorOutput:
+    """Read a process's last lines. If it `crashed`, by a signal such as SIGABRT, native code printed the reason."""
     tail = [COLOUR.sub("", line) for line in tail]
     bare = [PREFIX.sub("", line, count=1) for line in tail]
     tracebacks = [each for each in _tracebacks(tail) if each.headline and not each.is_ignored]
     if tracebacks and WRAPPER.match(tracebacks[-1].headline):
-        return _read_launcher(tracebacks, bare, signatures)
-    if tracebacks and len(tail) - tracebacks[-1].at <= AFTERWORD:
-        words = _read_traceback(tracebacks[-1], signatures)
+        return _read_launcher(tracebacks, bare, matcher)
+    if tracebacks and len(tail) - tracebacks[-1].at <= MAX_TRAILING_LINES:
+        output = _read_traceback(tracebacks[-1], matcher)
     else:
-        words = _read_plain(bare, signatures, 4 * PLAIN_LINES if crashed else PLAIN_LINES)
-    if words.signature and not words.signature.is_telling:  # NCCL warns of its reason, and raises something vague
-        warnings = [line for line in bare if "NCCL WARN" in line]
-        reason = _match(warnings, signatures)
-        if reason and reason[0].is_telling:
-            return replace(words, signature=reason[0], headline=reason[1])
-    return words
+        lines = _last_lines(bare, CRASH_LINES if crashed else PLAIN_LINES)
+        output = ErrorOutput(lines, *(_best(matcher.find(lines)) or ()))
+    if output.signature and not output.signature.is_conclusive:  # NCCL logs its reason, and raises a vague error.
+        reason = _best(matcher.find([line for line in bare if "NCCL WARN" in line]))
+        if reason and reason.signature.is_conclusive:
+            return replace(output, signature=reason.signature, headline=reason.line)
+    return output
 
 
-def _read_launcher(tracebacks: list[_Traceback], bare: list[str], signatures: Sequence[Signature]) -> LastWords:
-    """A command that starts ranks itself prints all of their words, and then its own."""
-    ranks = [_read_traceback(each, signatures) for each in tracebacks if not WRAPPER.match(each.headline)]
+def _read_launcher(tracebacks: list[_Traceback], bare: list[str], matcher: Matcher) -> ErrorOutput:
+    """A command that starts ranks itself prints all of their errors, and then its own."""
+    ranks = [_read_traceback(each, matcher) for each in tracebacks if not WRAPPER.match(each.headline)]
     named = LAUNCHER_RANK.search("\n".join(bare))
     if not ranks:
-        words = _read_plain(bare, [each for each in signatures if each.cause != "echo"], 4 * PLAIN_LINES)
-        words = replace(words, headline=words.headline or tracebacks[-1].headline.strip())
+        lines = _last_lines(bare, CRASH_LINES)
+        found = _best([match for match in matcher.find(lines) if match.signature.cause != "echo"])
+        output = ErrorOutput(lines, *(found or (None, tracebacks[-1].headline.strip())))
     else:
-        words = min(reversed(ranks), key=lambda words: words.is_secondary)
-    return replace(words, rank=int(named[1])) if words.rank is None and named else words
+        output = min(reversed(ranks), key=lambda output: output.is_secondary)
+    return replace(output, rank=int(named[1])) if output.rank is None and named else output
 
 
-def _read_traceback(traceback: _Traceback, signatures: Sequence[Signature]) -> LastWords:
-    """An error that came while handling another can name a cause, but cannot make the first an echo."""
+def _read_traceback(traceback: _Traceback, matcher: Matcher) -> ErrorOutput:
+    """An error that was raised while handling another can name a cause, but cannot make the first one an echo."""
     messages = [line for message in traceback.messages for line in message]
-    # What follows an exception's first line may be anyone's, such as an exit handler that has lost its own connection.
+    # Anything may have printed the lines after an exception's first, such as an exit handler that lost its connection.
     own = [line for line in traceback.messages[0] if line in traceback.headlines or line.startswith("nccl")]
-    found = _match(messages, [signature for signature in signatures if signature.is_telling]) or _match(own, signatures)
-    signature, headline = found or (None, traceback.headline)
-    return LastWords(traceback.lines, signature, headline, traceback.rank, is_traceback=True)
+    conclusive = [match for match in matcher.find(messages) if match.signature.is_conclusive]
+    signature, headline = _best(conclusive) or _best(matcher.find(own)) or (None, traceback.headline)
+    return ErrorOutput(traceback.lines, signature, headline, traceback.rank, is_traceback=True)
 
 
-def _read_plain(bare: list[str], signatures: Sequence[Signature], count: int) -> LastWords:
-    lines = [line for line in bare if line.strip()][-count:]
-    return LastWords(lines, *(_match(lines, signatures) or ()))
+def _last_lines(lines: list[str], count: int) -> list[str]:
+    return [line for line in lines if line.strip()][-count:]
 
 
-def _match(lines: list[str], signatures: Sequence[Signature]) -> tuple[Signature, str] | None:
-    found = [(signature, line) for signature in signatures if (line := signature.find(lines)) is not None]
-    # "DistNetworkError: Connection reset by peer" is an echo.
-    is_echo = any(signature.cause == "echo" for signature, _ in found)
-    return next((each for each in found if not (is_echo and each[0].cause == "network")), None)
+def _best(matches: list[Match]) -> Match | None:
+    """The first match counts, except that "DistNetworkError: Connection reset by peer" is an echo."""
+    is_echo = any(match.signature.cause == "echo" for match in matches)
+    return next((match for match in matches if not (is_echo and match.signature.cause == "network")), None)
 
 
 def _tracebacks(tail: list[str]) -> list[_Traceback]:
@@ -142,12 +145,12 @@ def _extend(traceback: _Traceback, line: str, at: int) -> bool:
         if line == WHILE_HANDLING:
             traceback.messages.append([])
     elif line.startswith((" ", "Original Traceback")) or not line:
-        return traceback.state != "message" or at - traceback.at <= 2 * AFTERWORD
+        return traceback.state != "message" or at - traceback.at <= 2 * MAX_TRAILING_LINES
     elif traceback.state == "frames":
         traceback.state, traceback.at = "message", at
         traceback.headlines.append(line)
         traceback.messages[-1].append(line)
-    elif len(traceback.messages[-1]) < MESSAGE_LINES:
+    elif len(traceback.messages[-1]) < MAX_MESSAGE_LINES:
         traceback.messages[-1].append(line)
     else:
         return False

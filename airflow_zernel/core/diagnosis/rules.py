@@ -1,7 +1,7 @@
-"""Say why a generation is ending, from what its nodes and their platform report.
+"""Says why a generation is ending, from what its nodes and their platform report.
 
-One failure makes many: every other rank soon dies of it. So evidence is ranked by its kind, and never by when it came,
-which would need clocks that agree and would often put an echo first.
+One failure causes many, since every other rank soon fails because of it. So evidence is ranked by its kind, and never
+by its time: that would need clocks that agree, and would often put an echo first.
 """
 
 from __future__ import annotations
@@ -16,16 +16,18 @@ from airflow_zernel.agent.protocol import ENDED, Ending
 from airflow_zernel.core.diagnosis import failures, lastwords, stalls
 from airflow_zernel.core.diagnosis.causes import CAUSES
 from airflow_zernel.core.diagnosis.failures import Failure
+from airflow_zernel.core.diagnosis.matching import Matcher
 from airflow_zernel.core.facts import Node, Snapshot
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.spec import Cause
 
-LONGEST_MESSAGE = 12_000
+MAX_MESSAGE_LENGTH = 12_000
+MAX_NAMED_PATTERNS = 5
 # The agent itself decided these, so there is nothing to find out.
 DECIDED: dict[str, Cause] = {"bad_spec": "bad_spec", "timeout": "timeout", "diverged": "diverged"}
 WORKER_KILLED = re.compile(r"killed by signal: Killed|exited unexpectedly|SIGKILL")
-GPU_TROUBLE = re.compile(r"(?i)cuda|nccl|cublas|cudnn")
-OBEYED = re.compile(r"KeyboardInterrupt|SystemExit|SignalException|SIGTERM|signal: Terminated")
+GPU_ERROR = re.compile(r"(?i)cuda|nccl|cublas|cudnn")
+STOPPED_ON_REQUEST = re.compile(r"KeyboardInterrupt|SystemExit|SignalException|SIGTERM|signal: Terminated")
 
 
 def is_troubled(snapshot: Snapshot) -> bool:
@@ -37,40 +39,62 @@ def is_troubled(snapshot: Snapshot) -> bool:
 
 
 def diagnose(record: Record, snapshot: Snapshot) -> Diagnosis:
-    diagnosis = next(_Case(record, snapshot).explanations())
-    message = diagnosis.message
-    if len(message) > LONGEST_MESSAGE:
-        message = f"{message[: LONGEST_MESSAGE // 3]}\n...\n{message[-LONGEST_MESSAGE // 2 :]}"
+    """Return the best explanation. It takes a bounded time, however many ranks failed and whatever the signatures."""
+    evidence = _Evidence(record, snapshot)
+    diagnosis = next(evidence.explanations())
+    # The stop's own diagnosis may come back here, with its notes.
+    message = "\n".join([diagnosis.message, *(note for note in evidence.notes() if note not in diagnosis.message)])
+    if len(message) > MAX_MESSAGE_LENGTH:
+        message = f"{message[: MAX_MESSAGE_LENGTH // 3]}\n...\n{message[-MAX_MESSAGE_LENGTH // 2 :]}"
     return diagnosis.replace(message=message, advice=diagnosis.advice or CAUSES[diagnosis.cause].advice)
 
 
-class _Case:
+class _Evidence:
     def __init__(self, record: Record, snapshot: Snapshot) -> None:
-        self._record, self._snapshot, self._signatures = record, snapshot, record.all_signatures
+        self._record, self._snapshot, self._matcher = record, snapshot, Matcher(record.signatures)
         self._nodes = {node.index: node for node in snapshot.nodes}
         self._endings = [status["ending"] for status in snapshot.statuses if "ending" in status]
-        self._failures = failures.collect(record, snapshot)
-        self._untold = [failure for failure in self._failures if not failure.exit["told"]]
+        self._unread = 0
+
+    @cached_property
+    def _failures(self) -> list[Failure]:
+        chosen, self._unread = failures.sample(failures.collect(self._record, self._snapshot, self._matcher))
+        return chosen
+
+    @cached_property
+    def _unprompted(self) -> list[Failure]:
+        """The failures of processes that had not been told to stop."""
+        return [failure for failure in self._failures if not failure.exit["told"]]
+
+    def notes(self) -> Iterator[str]:
+        """Say what was left out of the explanations so far."""
+        if self._unread:
+            yield f"The output of {self._unread} more failed processes was not examined, so the cause may be there."
+        if skipped := list(self._matcher.skipped):
+            names = ", ".join(f"'{pattern:.200}'" for pattern in skipped[:MAX_NAMED_PATTERNS])
+            more = f" and {len(skipped) - MAX_NAMED_PATTERNS} more" if skipped[MAX_NAMED_PATTERNS:] else ""
+            yield f"Some patterns of [zernel] signatures_file ran out of time and were skipped: {names}{more}."
 
     def explanations(self) -> Iterator[Diagnosis]:
-        """The most telling first."""
-        faults, stop, untold = list(self._faults()), self._record.stop, self._untold
+        """Yield the possible explanations, the strongest first."""
+        faults, stop = list(self._faults()), self._record.stop
         yield from (fault for fault in faults if fault.cause != "unknown")
-        yield from filter(None, map(self._evident_cause, untold))
-        yield from self._decisions()
-        yield from (each.diagnosis("user_error") for each in untold if each.is_the_scripts)
+        unprompted = self._unprompted
+        yield from filter(None, map(self._known_cause, unprompted))
+        yield from self._agent_decisions()
+        yield from (each.diagnosis("user_error") for each in unprompted if each.is_script_error)
         if stop is None or stop.diagnosis.cause == "preempted":  # a later signal is probably our own
-            yield from self._said("signalled", "preempted")
+            yield from self._endings_for("signalled", "preempted")
         yield from self._losses()
-        yield from (each.diagnosis("unknown", each.hint) for each in untold if each.is_obscure)
+        yield from (each.diagnosis("unknown", each.advice) for each in unprompted if each.is_unclear)
         yield from faults
         yield from self._interrupted_failures()
-        yield from self._said("join_timeout", "network")
+        yield from self._endings_for("join_timeout", "network")
         yield from self._secondary_failures()
         if stop:  # the evidence may have gone with the pods
             yield stop.diagnosis
-        yield from self._said("requested", "cancelled")
-        yield from self._said("signalled", "preempted")
+        yield from self._endings_for("requested", "cancelled")
+        yield from self._endings_for("signalled", "preempted")
         yield Diagnosis(cause="unknown", message="A node ended without saying why.")
 
     def _faults(self) -> Iterator[Diagnosis]:
@@ -84,39 +108,39 @@ class _Case:
         for fault, host in sorted(faults, key=lambda each: each[0].cause == "preempted"):
             yield Diagnosis(cause=fault.cause, host=host, message=fault.message, advice=fault.advice)
 
-    def _evident_cause(self, failure: Failure) -> Diagnosis | None:
-        words = failure.words
-        text = "\n".join(line for line in words.lines if not (words.is_traceback and line.startswith(" ")))
+    def _known_cause(self, failure: Failure) -> Diagnosis | None:
+        output = failure.output
+        text = "\n".join(line for line in output.lines if not (output.is_traceback and line.startswith(" ")))
         was_killed = failure.signal == signal.SIGKILL or WORKER_KILLED.search(text)
         if was_killed and (failure.node.status or {}).get("oom_kills"):
-            return failure.diagnosis("host_out_of_memory", remark="The kernel killed a process for want of memory.")
-        if GPU_TROUBLE.search(text) and (xid := self._xid(failure.node)):
+            return failure.diagnosis("host_out_of_memory", remark="The kernel killed a process because memory ran out.")
+        if GPU_ERROR.search(text) and (xid := self._xid(failure.node)):
             return failure.diagnosis(xid.cause, xid.advice, xid.message)
-        if words.cause not in (None, "unknown") and not words.is_secondary:
-            return failure.diagnosis(words.cause, failure.hint)
+        if output.cause not in (None, "unknown") and not output.is_secondary:
+            return failure.diagnosis(output.cause, failure.advice)
         return None
 
     def _xid(self, node: Node) -> Diagnosis | None:
-        for signature in self._signatures:
-            if signature.cause != "echo" and (line := signature.find((node.status or {}).get("xids", []))):
+        for signature, line in self._matcher.find((node.status or {}).get("xids", [])):
+            if signature.cause != "echo":
                 message = f'The kernel logged "{line}".'
                 return Diagnosis(cause=signature.cause, host=node.host, message=message, advice=signature.advice)
         return None
 
-    def _decisions(self) -> Iterator[Diagnosis]:
+    def _agent_decisions(self) -> Iterator[Diagnosis]:
         for ending in self._endings:
             if ending["reason"] in DECIDED:
-                yield self._of(ending, DECIDED[ending["reason"]])
+                yield self._from_ending(ending, DECIDED[ending["reason"]])
             elif ending["reason"] == "stalled":
                 yield from filter(None, map(self._xid, self._snapshot.nodes))
                 yield stalls.explain(self._snapshot, ending["message"])
             elif ending["reason"] == "agent_failed":
-                yield self._of(ending, lastwords.read([ending["message"]], self._signatures).cause or "unknown")
+                yield self._from_ending(ending, lastwords.read([ending["message"]], self._matcher).cause or "unknown")
 
-    def _said(self, reason: str, cause: Cause) -> Iterator[Diagnosis]:
-        return (self._of(ending, cause) for ending in self._endings if ending["reason"] == reason)
+    def _endings_for(self, reason: str, cause: Cause) -> Iterator[Diagnosis]:
+        return (self._from_ending(ending, cause) for ending in self._endings if ending["reason"] == reason)
 
-    def _of(self, ending: Ending, cause: Cause) -> Diagnosis:
+    def _from_ending(self, ending: Ending, cause: Cause) -> Diagnosis:
         message = "\n".join([ending["message"], *ending["tail"][-lastwords.PLAIN_LINES :]])
         return Diagnosis(cause=cause, rank=ending.get("rank"), host=self._host(ending["node"]), message=message)
 
@@ -130,7 +154,7 @@ class _Case:
         for node in self._snapshot.nodes:
             is_silent = node.presence in ("unreachable", "vanished") and node.state not in ENDED
             if is_silent and (node.index in losses or (node.index not in heard and self._is_peer_missed)):
-                said = losses[node.index]["message"] if node.index in losses else f"Node {node.index} has gone silent."
+                said = losses[node.index]["message"] if node.index in losses else f"Node {node.index} does not answer."
                 yield Diagnosis(cause="node_lost", host=node.host, message=said)
         votes = Counter(ending["peer"] for ending in self._endings if ending["reason"] == "peer_lost")
         blamed_before = [restart.host for restart in self._record.restarts[-1:]]
@@ -140,23 +164,23 @@ class _Case:
 
     @cached_property
     def _is_peer_missed(self) -> bool:
-        """Otherwise, that Airflow cannot reach a node has nothing to do with the failure."""
-        if self._untold:
-            return all(failure.words.is_secondary for failure in self._untold)
+        """Whether the failure looks like a lost peer. If not, a node that Airflow cannot reach is a coincidence."""
+        if self._unprompted:
+            return all(failure.output.is_secondary for failure in self._unprompted)
         if self._endings:
             return any(ending["reason"] in ("join_timeout", "peer_lost") for ending in self._endings)
         return self._record.stop is None
 
     def _interrupted_failures(self) -> Iterator[Diagnosis]:
-        """A rank that had already printed its traceback when it was told to stop."""
+        """Explain by a rank that had already printed its traceback when it was told to stop."""
         is_blamed = any(ending["reason"] == "rank_failed" for ending in self._endings)
         for failure in self._failures if is_blamed else ():
-            words = failure.words
-            if words.is_traceback and not words.is_secondary and not OBEYED.search(words.headline or ""):
-                yield self._evident_cause(failure) or failure.diagnosis(words.cause or "user_error", failure.hint)
+            output = failure.output
+            if output.is_traceback and not output.is_secondary and not STOPPED_ON_REQUEST.search(output.headline or ""):
+                yield self._known_cause(failure) or failure.diagnosis(output.cause or "user_error", failure.advice)
 
     def _secondary_failures(self) -> Iterator[Diagnosis]:
-        secondary = [failure for failure in self._untold if failure.words.is_secondary]
+        secondary = [failure for failure in self._unprompted if failure.output.is_secondary]
         if not secondary:
             return
         yield from filter(None, map(self._xid, self._snapshot.nodes))
@@ -165,6 +189,6 @@ class _Case:
                 remark = f"Rank {rank} exited with code 0 while others still needed it."
                 advice = "Give every rank the same number of steps, and let all reach each collective call."
                 yield secondary[0].diagnosis("user_error", advice, remark).replace(rank=rank, host=node.host)
-        yield from (each.diagnosis("network", each.hint) for each in secondary if each.words.cause == "network")
-        # If ranks on two nodes each saw the other hang up, something between them did.
+        yield from (each.diagnosis("network", each.advice) for each in secondary if each.output.cause == "network")
+        # If ranks on two nodes each saw the other close the connection, something between them closed it.
         yield secondary[0].diagnosis("network" if len({each.node.index for each in secondary}) > 1 else "unknown")

@@ -1,11 +1,10 @@
-"""The patterns by which a cause is known from a process's last words. They are data, and a site can add its own."""
+"""Signatures: the patterns that tell a failure's cause from a process's last output. A site can add its own."""
 
 from __future__ import annotations
 
 import functools
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -13,20 +12,37 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from airflow_zernel.core import documents
 from airflow_zernel.core.errors import BadSpec
-from airflow_zernel.core.model import Model
+from airflow_zernel.core.model import Model, one_or_more
 from airflow_zernel.core.spec import Cause
 from airflow_zernel.core.text import read_text
 
-MAX_FILE_BYTES = 64 * 1024  # each job's record carries a copy
+MAX_FILE_BYTES = 64 * 1024  # Each job's record holds a copy.
 
 
-def _quoted(pattern: object) -> object:
+class Signature(Model):
+    """A cause and its patterns, as a record stores them. An `echo` only says that another rank has gone."""
+
+    cause: Literal[Cause, "echo"]
+    patterns: list[str]
+    advice: str = ""
+
+    @property
+    def is_secondary(self) -> bool:
+        """Whether a failure on another rank would explain it."""
+        return self.cause in ("echo", "network")
+
+    @property
+    def is_conclusive(self) -> bool:
+        return self.cause != "unknown" and not self.is_secondary
+
+
+def _check_is_text(pattern: object) -> object:
     if not isinstance(pattern, str):
         raise ValueError("should be in single quotes, or YAML does not read it as text")
     return pattern
 
 
-def _checked(pattern: str) -> str:
+def _check_pattern(pattern: str) -> str:
     try:
         if re.search(pattern, ""):
             raise ValueError("should not match empty text, or it would match every failure")
@@ -35,27 +51,16 @@ def _checked(pattern: str) -> str:
     return pattern
 
 
-class Signature(Model):
+class _Entry(Model):
+    """A signature as a user writes it."""
+
     cause: Literal[Cause, "echo"]
     patterns: Annotated[
-        list[Annotated[str, BeforeValidator(_quoted), AfterValidator(_checked)]],
+        list[Annotated[str, BeforeValidator(_check_is_text), AfterValidator(_check_pattern)]],
         Field(min_length=1),
-        BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+        BeforeValidator(one_or_more),
     ]
-    advice: str = ""
-
-    @property
-    def is_secondary(self) -> bool:
-        """Whether a failure elsewhere would explain it."""
-        return self.cause in ("echo", "network")
-
-    @property
-    def is_telling(self) -> bool:
-        return self.cause != "unknown" and not self.is_secondary
-
-    def find(self, lines: Sequence[str]) -> str | None:
-        """The last line that matches."""
-        return next((line for line in reversed(lines) if any(re.search(each, line) for each in self.patterns)), None)
+    advice: str | None = None
 
 
 @functools.cache
@@ -76,9 +81,10 @@ def load(path: str | None) -> list[Signature]:
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise BadSpec(f"{where} should be a YAML list of entries, each with a cause and patterns.")
     signatures = []
-    for number, entry in enumerate(entries, 1):
+    for number, given in enumerate(entries, 1):
         try:
-            signatures.append(Signature.from_arguments(entry))
+            entry = _Entry.from_arguments(given)
         except BadSpec as error:
             raise BadSpec(f"{where}, entry {number}: {error}") from None
+        signatures.append(Signature(cause=entry.cause, patterns=entry.patterns, advice=entry.advice or ""))
     return signatures

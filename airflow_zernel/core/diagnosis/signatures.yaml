@@ -1,4 +1,4 @@
-# What the last words of a failed process mean. The first entry that matches counts, and a user's come before these.
+# What the last output of a failed process means. The first entry that matches counts, and a user's come before these.
 # `patterns` are regular expressions. `advice` is optional: each cause has its own.
 
 - cause: hardware

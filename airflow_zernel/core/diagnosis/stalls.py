@@ -1,4 +1,4 @@
-"""Compare the stacks of a stalled job's ranks, to find the one that the others are waiting for."""
+"""Compares the stacks of a stalled job's ranks, to find the one that the others are waiting for."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.record import Diagnosis
 
 COLLECTIVE = re.compile(r"torch/(distributed|autograd|nn/parallel)/|deepspeed/comm/")
-MOST_GROUPS, MOST_NAMES = 6, 16
+MAX_GROUPS, MAX_NAMES = 6, 16
 
 
 def explain(snapshot: Snapshot, message: str) -> Diagnosis:
@@ -25,7 +25,7 @@ def explain(snapshot: Snapshot, message: str) -> Diagnosis:
     odd, finding = _odd_one_out(groups)
     finished = [str(rank) for status in snapshot.statuses for rank in status.get("finished", ())]
     lines = [f"{message} {finding}", *([f"{_names(finished)} had already exited."] if finished else [])]
-    shown = sorted(groups, key=lambda stack: (stack != odd, len(groups[stack])))[:MOST_GROUPS]
+    shown = sorted(groups, key=lambda stack: (stack != odd, len(groups[stack])))[:MAX_GROUPS]
     lines += [f"{_names(groups[stack])}, innermost call first:\n{stack}" for stack in shown if stack]
     culprit = "" if odd is None else groups[odd][0]
     rank = int(culprit) if culprit.isdigit() else None
@@ -34,7 +34,7 @@ def explain(snapshot: Snapshot, message: str) -> Diagnosis:
 
 def _odd_one_out(groups: dict[str, list[str]]) -> tuple[str | None, str]:
     if "" in groups:
-        return "", f"{_names(groups[''])} did not answer: frozen, or stuck in a driver or on a disk."
+        return "", f"{_names(groups[''])} did not answer. The process is frozen, or stuck in a driver or on a disk."
     if len(groups) == 1:
         return None, "Every rank is at the same place."
     outside = [stack for stack in groups if not COLLECTIVE.search("\n".join(stack.splitlines()[:2]))]
@@ -46,7 +46,7 @@ def _odd_one_out(groups: dict[str, list[str]]) -> tuple[str | None, str]:
 
 def _names(names: list[str]) -> str:
     names = sorted(names, key=lambda name: name.zfill(9))
-    listed = ", ".join(names[:MOST_NAMES]) + (f" and {len(names) - MOST_NAMES} more" if names[MOST_NAMES:] else "")
+    listed = ", ".join(names[:MAX_NAMES]) + (f" and {len(names) - MAX_NAMES} more" if names[MAX_NAMES:] else "")
     if not names[0].isdigit():
         return listed.capitalize()
     return f"Ranks {listed}" if names[1:] else f"Rank {listed}"

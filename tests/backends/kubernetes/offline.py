@@ -8,9 +8,9 @@ from airflow_zernel import targets
 from airflow_zernel.backends.kubernetes.api.credentials import Credentials
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
 from airflow_zernel.backends.kubernetes.building.options import resolve
+from airflow_zernel.core.arguments import TrainArguments
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.record import Record
-from airflow_zernel.core.spec import Spec
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -22,7 +22,7 @@ def draft(options=None, *, defaults=None, folder=Path(), task=None, record=None,
     return backend, Record(
         task=Task(**{"deployment": "test", "dag_id": "dag", "task_id": "train", "run_id": "run", **(task or {})}),
         owner=Attempt(id="1", try_number=1, max_tries=0),
-        spec=Spec(**{"script": "train.py", "image": "ranker:1", **spec}),
+        spec=TrainArguments(**{"script": "train.py", "image": "ranker:1", **spec}).to_spec(),
         target=backend.target,
         created_at=0,
         phase_since=0,

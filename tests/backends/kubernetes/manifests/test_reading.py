@@ -327,6 +327,7 @@ import sys, airflow_zernel.operators.base
 before = set(sys.modules)
 from airflow_zernel import ZernelManifestOperator
 ZernelManifestOperator(task_id="t", manifest="job.yaml")
-print([name for name in set(sys.modules) - before if name.startswith(("kubernetes", "aiohttp", "airflow_zernel.core"))])
+heavy = ("kubernetes", "aiohttp", "airflow_zernel.core.model")
+print([name for name in set(sys.modules) - before if name.startswith(heavy)])
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout.endswith("[]\n")

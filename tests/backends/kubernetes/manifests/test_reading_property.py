@@ -9,9 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from airflow_zernel.core import documents
+from airflow_zernel.core.arguments import ManifestArguments
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.record import Record
-from airflow_zernel.core.spec import Spec
 from airflow_zernel.runtime.manifest import RenderedManifest
 from tests.backends.kubernetes.manifests.test_reading import JOB, SECRET, VALUES, job_of, of_kind
 
@@ -32,7 +32,7 @@ def read_or_refuse(manifest):
     shown = rendered.shown
     with suppress(BadSpec):
         reading = rendered.read(None, None, None)
-        job = job_of(Spec.from_arguments({"manifest": reading.manifest, "nodes": reading.pods, "run_timeout": 60}))
+        job = job_of(ManifestArguments(run_timeout=60).to_spec(reading.manifest, reading.pods))
         assert Record.model_validate_json(job.record.model_dump_json()).spec.manifest == reading.manifest
         assert job.owns(json.loads(json.dumps(job.body(0), allow_nan=False)))
     return shown
