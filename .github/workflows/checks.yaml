@@ -51,4 +51,6 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # The upgrade test builds earlier releases from the history.
       - run: bash .ci/run

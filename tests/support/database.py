@@ -3,6 +3,7 @@
 import os
 import secrets
 import shutil
+import signal
 from pathlib import Path
 
 from tests.support import workspace
@@ -22,17 +23,21 @@ def kind():
     return chosen
 
 
-def start():
+def start(prefix=""):
     """Start an empty database and return its URL."""
     if kind() == "sqlite":
-        return f"sqlite:///{workspace.folder('sqlite')}/airflow.db?timeout=60"
-    return _start_postgres()
+        return f"sqlite:///{workspace.folder(prefix + 'sqlite')}/airflow.db?timeout=60"
+    return _start_postgres(f"{prefix}postgres")
 
 
-def _start_postgres():
+def stop(server):
+    server.stop(signal.SIGQUIT)  # Killed, it would leave its shared memory behind.
+
+
+def _start_postgres(name):
     programs = postgres_programs()
     assert programs, "PostgreSQL's initdb is not installed"
-    home, port, password = workspace.folder("postgres"), workspace.free_port(), secrets.token_hex(16)
+    home, port, password = workspace.folder(name), workspace.free_port(), secrets.token_hex(16)
     (home / "password").write_text(password)
     options = {"cwd": home}
     if os.geteuid() == 0:  # PostgreSQL refuses to run as root.
@@ -42,7 +47,7 @@ def _start_postgres():
     initdb = "-D data -U airflow -A password --pwfile password -E UTF8 --no-locale --no-sync"
     run_command(programs / "initdb", *initdb.split(), **options)
     settings = [f"--port={port}", "--listen_addresses=127.0.0.1", "--unix_socket_directories=", "--fsync=off"]
-    server = Daemon("postgres")
+    server = Daemon(name)
     server.start(programs / "postgres", "-D", "data", *settings, **options)
     server.wait_for(lambda: "ready to accept connections" in server.log(), "PostgreSQL")
     return f"postgresql+psycopg2://airflow:{password}@127.0.0.1:{port}/postgres"

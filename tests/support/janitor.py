@@ -1,10 +1,9 @@
 """A process that ends a run's daemons when pytest ends, even if pytest was killed."""
 
-import signal
 import subprocess
 import sys
 
-from tests.support import workspace
+from tests.support import database, workspace
 from tests.support.daemons import Daemon
 
 
@@ -17,9 +16,10 @@ def start():
 def main():
     sys.stdin.read()
     for daemon in Daemon.all():
-        if daemon.name != "postgres":
+        if not daemon.name.endswith("postgres"):
             daemon.kill()
-    Daemon("postgres").stop(signal.SIGQUIT)  # Killed, it would leave its shared memory behind.
+    for server in Daemon.all():
+        database.stop(server)
 
 
 if __name__ == "__main__":

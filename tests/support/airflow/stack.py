@@ -22,34 +22,56 @@ PROGRAMS = Path(sys.executable).parent
 
 
 class Airflow:
-    def __init__(self):
-        self.home = workspace.folder("airflow")
+    """A deployment. One with a `prefix` stands beside the shared one, with its own database, folders and processes."""
+
+    def __init__(self, prefix="", programs=PROGRAMS):
+        self._prefix, self._programs = prefix, programs
+        self.home = workspace.folder(f"{prefix}airflow")
         self.dags_folder = self.home / "dags"
         self.triggerer = Triggerer(self, "triggerer")
         self.second_triggerer = Triggerer(self, "second-triggerer", normally_running=False)
         self.runs = []  # Those that the current test triggered.
 
     def start(self, private_home=True):
-        variables = settings.variables(self.home, workspace.free_port(), database.start())
-        variables["PATH"] = f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}"
+        variables = settings.variables(self.home, workspace.free_port(), database.start(self._prefix))
+        variables["PATH"] = f"{self._programs}{os.pathsep}{os.environ['PATH']}"
         if private_home:
-            variables["HOME"] = str(workspace.folder("home"))
+            variables["HOME"] = str(workspace.folder(f"{self._prefix}home"))
         (self.home / "variables.json").write_text(json.dumps(variables))
         self.dags_folder.mkdir()
         (self.dags_folder / ".airflowignore").write_text(r"^[^/]+/(?!dag\.py$)" + "\n")
         self.cli("airflow", "db", "migrate", timeout=240)
+        self.start_services()
+
+    def start_services(self):
+        schedulers, processors = self.job_ids("SchedulerJob"), self.job_ids("DagProcessorJob")
         server = self.launch("api-server", "api-server")
         scheduler = self.launch("scheduler", "scheduler", "--skip-serve-logs")
         processor = self.launch("dag-processor", "dag-processor")
         self.triggerer.start()
         self.services = [server, scheduler, processor, self.triggerer]
-        scheduler.wait_for(lambda: self.job_ids("SchedulerJob"), "the scheduler")
-        processor.wait_for(lambda: self.job_ids("DagProcessorJob"), "the DAG processor")
+        scheduler.wait_for(lambda: self.job_ids("SchedulerJob") - schedulers, "the scheduler")
+        processor.wait_for(lambda: self.job_ids("DagProcessorJob") - processors, "the DAG processor")
         server.wait_for(self._answers, "the API server")
 
+    def stop_services(self):
+        """Stop all but the database. The workers are the scheduler's children, and end with it."""
+        assert self._prefix, "other tests use the shared Airflow"
+        for name in ("triggerer", "scheduler", "dag-processor", "api-server"):
+            self.daemon(name).stop()
+
+    def close(self):
+        try:
+            self.stop_services()
+        finally:
+            database.stop(self.daemon("postgres"))
+
+    def daemon(self, name):
+        return Daemon(self._prefix + name)
+
     def launch(self, name, *arguments):
-        daemon = Daemon(name)
-        daemon.start(PROGRAMS / "airflow", *arguments, env=self.env, cwd=self.home)
+        daemon = self.daemon(name)
+        daemon.start(self._programs / "airflow", *arguments, env=self.env, cwd=self.home)
         return daemon
 
     @cached_property
@@ -113,7 +135,7 @@ class Airflow:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(content if isinstance(content, bytes) else textwrap.dedent(content).encode())
         (dag.folder / "dag.py.new").rename(dag.folder / "dag.py")
-        Daemon("dag-processor").wait_for(dag.is_parsed, f"the DAG {dag_id} to be parsed")
+        self.daemon("dag-processor").wait_for(dag.is_parsed, f"the DAG {dag_id} to be parsed")
         return dag
 
     @cached_property

@@ -8,7 +8,6 @@ import psutil
 from cryptography.fernet import Fernet
 
 from tests.support.airflow import logs
-from tests.support.daemons import Daemon
 from tests.support.waiting import wait_until
 
 FINAL_STATES = {"success", "failed", "skipped", "upstream_failed", "removed"}
@@ -70,7 +69,7 @@ class Task:
         """Airflow fails a task that resumes before the scheduler has heard that it deferred."""
         self.wait("deferred", try_number=try_number)
         heard = re.compile(rf"TaskInstance Finished: dag_id={self.run.dag_id}, .* try_number={try_number},")
-        wait_until(lambda: heard.search(Daemon("scheduler").log_file.read_text()), "the executor's word", 180)
+        wait_until(lambda: heard.search(self.airflow.daemon("scheduler").log()), "the executor's word", 180)
 
     def log(self, try_number=None):
         """The worker's and the triggers' lines, in order of time, of one try or of all."""
@@ -123,7 +122,7 @@ class Task:
         row = self.row()
         assert row.state == "running", f"{self} is {row.state}, so it has no worker"
         process = psutil.Process(row.pid)
-        assert process in Daemon("scheduler").processes(), f"the worker of {self} has gone"
+        assert process in self.airflow.daemon("scheduler").processes(), f"the worker of {self} has gone"
         return process
 
     def kill_worker(self, signal_number=signal.SIGKILL):

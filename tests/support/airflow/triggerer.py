@@ -1,13 +1,12 @@
 """A triggerer that a test may stop, kill or freeze. It is put back as it was when the test ends."""
 
 from tests.support import turns
-from tests.support.daemons import Daemon
 
 
 class Triggerer:
     def __init__(self, airflow, name, normally_running=True):
         self._airflow = airflow
-        self._daemon = Daemon(name)
+        self._name, self._daemon = name, airflow.daemon(name)
         self._normally_running = normally_running
 
     def start(self):
@@ -15,7 +14,7 @@ class Triggerer:
         if not self._normally_running:
             turns.disturb(self._restore)
         known = self._airflow.job_ids("TriggererJob")
-        self._airflow.launch(self._daemon.name, "triggerer", "--skip-serve-logs")
+        self._airflow.launch(self._name, "triggerer", "--skip-serve-logs")
         return self._daemon.wait_for(lambda: self._airflow.job_ids("TriggererJob") - known, "the triggerer").pop()
 
     def stop(self):
