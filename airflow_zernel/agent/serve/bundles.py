@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 
 class Bundles:
+    """The packed code on this host. Its methods answer the `code.*` requests."""
+
     def __init__(self, state: Path) -> None:
         self.folder = private_folder(state / "code")
 
@@ -22,7 +24,7 @@ class Bundles:
         return self.folder / f"{digest}.tgz"
 
     def size(self, digest: str) -> int | None:
-        """None if it is not here. Asking counts as a use, and so holds off pruning."""
+        """Return None if it is not here. Asking counts as a use, and so delays its pruning."""
         try:
             os.utime(self.path(digest))
         except FileNotFoundError:
@@ -59,4 +61,4 @@ class Bundles:
         part.replace(self.path(digest))
 
     def _part(self, upload: str) -> Path:
-        return self.folder / f".{upload}.part"
+        return private_folder(self.folder) / f".{upload}.part"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import getpass
 import io
@@ -10,7 +11,7 @@ import shutil
 from typing import TYPE_CHECKING, NamedTuple
 
 from airflow_zernel.agent.serve.commands import ask
-from airflow_zernel.agent.serve.processes import VARIABLE
+from airflow_zernel.agent.serve.processes import FOLDER_VARIABLE
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -20,10 +21,16 @@ if TYPE_CHECKING:
 
 # This shell holds the node's locks and leases, which an engine's daemon cannot inherit. A container can outlive
 # the engine's client, so the shell lets go only when it has removed it.
-_KEEPER = 'name=$1; shift; "$@"; "$1" rm --force "$name" >/dev/null 2>&1'
+_WRAPPER = 'name=$1; shift; "$@"; "$1" rm --force "$name" >/dev/null 2>&1'
+
+
+def container_name(slot: str, generation: int | str, index: int | str) -> str:
+    return f"zernel-{slot}-{generation}-{index}"
 
 
 class Container(NamedTuple):
+    """A container on this host, and the commands of its engine: Docker, Podman or Apptainer."""
+
     engine: str
     image: str
     arguments: list[str]
@@ -31,10 +38,10 @@ class Container(NamedTuple):
 
     def command(self, inside: list[str], folder: Path, mounts: list[str], gpus: list[Gpu]) -> list[str]:
         run = self._run(inside, [str(folder), *mounts], gpus)
-        return run if self.engine == "apptainer" else ["sh", "-c", _KEEPER, "zernel-container", self.name, *run]
+        return run if self.engine == "apptainer" else ["sh", "-c", _WRAPPER, "zernel-container", self.name, *run]
 
-    def trouble(self) -> str | None:
-        """Why the engine cannot be used, such as a daemon that is down, or closed to this login."""
+    def engine_problem(self) -> str | None:
+        """Return why the engine cannot be used, such as a daemon that is down, or closed to this login."""
         if not shutil.which(self.engine):
             return "is not on the PATH."
         answer = None if self.engine == "apptainer" else ask([self.engine, "ps", "--quiet"], 10)
@@ -58,16 +65,34 @@ class Container(NamedTuple):
         """Docker and Podman show a container only its own cards, and so number them afresh."""
         return self.engine != "apptainer"
 
-    def remove(self) -> bool:
-        """Say whether it is surely gone. Apptainer has no daemon, and its containers end with their processes."""
-        if self.engine == "apptainer":
-            return True
+    @property
+    def has_daemon(self) -> bool:
+        """Whether the engine keeps containers by name. Those of Apptainer simply end with their processes."""
+        return self.engine != "apptainer"
+
+    @property
+    def remove_command(self) -> list[str]:
+        return [self.engine, "rm", "--force", self.name]
+
+    def stop_command(self, grace: int) -> list[str]:
+        return [self.engine, "stop", "-t", str(grace), self.name]
+
+    def running(self, pattern: str) -> list[str] | None:
+        """Return the names of the engine's running containers that match, or None if it does not tell."""
+        if not self.has_daemon:
+            return []
         try:
-            ask([self.engine, "rm", "--force", self.name])
-            left = ask([self.engine, "ps", "--quiet", f"--filter=name=^{self.name}$"])
+            answer = ask([self.engine, "ps", "--format={{.Names}}", f"--filter=name=^{pattern}$"])
         except OSError:
-            return False
-        return bool(left and not left.code and not left.output.strip())
+            return None
+        return answer.output.split() if answer and not answer.code else None
+
+    def remove(self) -> bool:
+        """Remove the container, and return whether it is surely gone."""
+        if self.has_daemon:
+            with contextlib.suppress(OSError):
+                ask(self.remove_command)
+        return self.running(self.name) == []
 
     @property
     def _apptainer_image(self) -> str:
@@ -80,7 +105,7 @@ class Container(NamedTuple):
         if self.engine == "apptainer":
             flags = ["--pid", "--cleanenv", "--writable-tmpfs", *(["--nv"] if gpus else []), *binds]
             return [self.engine, "exec", *flags, *self.arguments, self._apptainer_image, *inside]
-        flags = [*self._flags(gpus), *binds, f"--env={VARIABLE}", f"--entrypoint={inside[0]}"]
+        flags = [*self._flags(gpus), *binds, f"--env={FOLDER_VARIABLE}", f"--entrypoint={inside[0]}"]
         return [self.engine, "run", *flags, *self.arguments, self.image, *inside[1:]]
 
     def _flags(self, gpus: list[Gpu]) -> list[str]:

@@ -4,6 +4,8 @@ agents/<digest>.pyz
 code/<digest>.tgz
 records/<slot>.json
 jobs/<slot>/<generation>-<node>-<submission>/
+
+Anyone may delete any part of it at any time, so each write makes the folders that it needs.
 """
 
 from __future__ import annotations
@@ -14,13 +16,15 @@ import json
 import os
 import threading
 import uuid
+import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
 
-_THREAD_LOCKS = [threading.Lock() for _ in range(64)]
+_THREAD_LOCKS: weakref.WeakValueDictionary[Path, threading.Lock] = weakref.WeakValueDictionary()
+_THREAD_LOCKS_GUARD = threading.Lock()
 
 
 def private_folder(path: Path) -> Path:
@@ -30,18 +34,19 @@ def private_folder(path: Path) -> Path:
     return path
 
 
-def read_json(path: Path) -> Any:
-    """None if the file is not there, or was left empty by a power cut."""
+def read_json(path: Path, keys: Iterable[str] = ()) -> Any:
+    """Return None if the file is not there, is damaged, as by a power cut, or is not an object with these keys."""
     try:
-        return json.loads(path.read_bytes())
-    except (FileNotFoundError, ValueError):
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, IsADirectoryError, ValueError, RecursionError):
         return None
+    return content if all(isinstance(content, dict) and key in content for key in keys) else None
 
 
 @contextlib.contextmanager
 def drafted(path: Path, content: Any) -> Iterator[Path]:
-    """A file beside `path` that is safely on disk, and can be moved over it."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    """Yield a file beside `path` that is safely on disk, and can be moved over it."""
+    draft = private_folder(path.parent) / f".{uuid.uuid4().hex}.part"
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
             json.dump(content, file)
@@ -60,13 +65,15 @@ def write_json(path: Path, content: Any) -> None:
 @contextlib.contextmanager
 def locked(path: Path) -> Iterator[None]:
     # Threads queue here rather than in the file system, where on NFS a wait for a lock can oversleep by 30 s.
-    with _THREAD_LOCKS[hash(path) % len(_THREAD_LOCKS)], path.open("a") as file:
+    with _THREAD_LOCKS_GUARD:
+        lock = _THREAD_LOCKS.setdefault(path, threading.Lock())
+    with lock, (private_folder(path.parent) / path.name).open("a") as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         yield
 
 
 def disk_id(state: Path) -> str:
-    """The same on all hosts that share the folder."""
+    """Return an id that is the same on all hosts that share the folder."""
     with locked(state / "lock"):
         if (name := read_json(state / "id.json")) is None:
             write_json(state / "id.json", name := uuid.uuid4().hex)

@@ -1,22 +1,23 @@
-"""Start, watch, stop and remove the nodes on this host."""
+"""Start, find, watch, stop and remove the nodes on this host."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import re
 import shutil
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from airflow_zernel.agent.protocol import ENDED
 from airflow_zernel.agent.serve import processes
-from airflow_zernel.agent.serve.changes import Changes
-from airflow_zernel.agent.serve.containers import Container
+from airflow_zernel.agent.serve.changes import ChangeWatcher, FileStamps
+from airflow_zernel.agent.serve.containers import Container, container_name
 from airflow_zernel.agent.serve.disk import private_folder, read_json, write_json
 from airflow_zernel.agent.serve.gpus import release
-from airflow_zernel.agent.serve.node import Link, Node, Sight, Start
-from airflow_zernel.agent.serve.starting import Order, start_agent
+from airflow_zernel.agent.serve.node import JoinInfo, NodeFolder, NodeSnapshot, StartInfo, is_folder_name, is_last
+from airflow_zernel.agent.serve.starting import StartRequest, start_agent
+from airflow_zernel.agent.serve.stopping import Stopper
 from airflow_zernel.agent.serve.wire import Declined, Reply
 
 if TYPE_CHECKING:
@@ -27,97 +28,133 @@ if TYPE_CHECKING:
 POLL_SECONDS = 25
 
 
+class FoundNode(TypedDict):
+    """A node that was found under a slot's name, with no help from its record."""
+
+    name: str  # of its folder
+    generation: int
+    index: int
+    is_alive: bool
+    runs_here: bool  # if it is alive and does not, it runs on a host that shares state_dir
+    stop_grace: float | None
+
+
 class Jobs:
+    """The nodes of all jobs on this host. Each public method answers one `jobs.*` request."""
+
     def __init__(self, state: Path, records: Records, bundles: Bundles, gpus: Gpus, zipapp: bytes) -> None:
         self.folder = private_folder(state / "jobs")
         self._records, self._bundles, self._gpus, self._zipapp = records, bundles, gpus, zipapp
-        self._changes = Changes()
+        self._changes, self._stopper = ChangeWatcher(), Stopper()
 
-    def start(
-        self,
-        name: str,
-        plan: dict[str, Any],
-        secrets: dict[str, str],
-        token: str,
-        code: str | None,
-        container: list[Any] | None,
-        loopback: bool,
-        gpus: list[int] | None,
-    ) -> Link | None:
-        """Return the link that the node has, whoever started it, or None if it will never run."""
-        slot, generation, wanted = plan["job"], plan["generation"], plan["gpus_per_node"]
-        node = Node(self.folder / slot / name)
-        bundle = self._bundles.path(code) if code else None
-        order = Order(plan, secrets, token, bundle, Container(*container) if container else None, loopback)
-        with node.deciding():
-            if start := node.start():
+    def start(self, slot: str, name: str, created_at: float, **arguments: Any) -> JoinInfo | None:
+        """Return how to join the node, whoever started it, or None if it will never run."""
+        node, request = self._node(slot, name), StartRequest(**arguments)
+        with node.start_lock():
+            if start := node.start_info():
                 return start["link"]
             # A worker that was frozen can come long after the stop file has been cleaned up.
-            copy = self._records.read(slot)
-            if node.stop_file.exists() or (copy and copy["startable"] != generation):
+            if node.stop_file.exists() or not self._records.allows_start(slot, node.generation, created_at):
                 node.stop_file.touch()
                 return None
-            leases = self._gpus.claim(f"{slot}-{generation}", gpus, wanted) if wanted else []
+            wanted = request.plan["gpus_per_node"]
+            leases = self._gpus.claim(f"{slot}-{node.generation}", request.gpus, wanted) if wanted else []
             try:
                 if len(leases) < wanted:
-                    write_json(node.start_file, Start(boot=processes.boot_id(), link=None, container=None))
+                    write_json(node.start_file, StartInfo(boot=processes.boot_id(), link=None, container=None))
                     return None
-                return start_agent(node, order, leases, self._zipapp, lambda: self._changes.wake(node))
+                code = self._bundles.path(request.code) if request.code else None
+                return start_agent(node, request, code, leases, self._zipapp, lambda: self._changes.wake(node.path))
             finally:
                 release(leases)
 
-    def stop(self, slot: str, name: str) -> None:
-        node = Node(self.folder / slot / name)
-        node.stop()
-        self._gpus.release(f"{slot}-{_generation(node.folder)}")
-        self._changes.wake(node)
+    def stop(self, slot: str, name: str, stop_grace: float, engine: str | None) -> None:
+        node = self._node(slot, name)
+        container = Container(engine, "", [], container_name(slot, node.generation, node.index)) if engine else None
+        self._stopper.stop(node, stop_grace, container)
+        self._changes.wake(node.path)
+        self._gpus.release(f"{slot}-{node.generation}")
 
-    def watch(self, slot: str, name: str, offset: int, known: Sight | None) -> Reply:
-        """Answer as soon as the node has printed past `offset`, or looks other than `known`."""
-        node, deadline = Node(self.folder / slot / name), time.monotonic() + POLL_SECONDS
+    def snapshot(self, slot: str, name: str, was_started: bool) -> NodeSnapshot:
+        return self._node(slot, name).snapshot(was_started=was_started)
+
+    def watch(self, slot: str, name: str, was_started: bool, position: int, known: NodeSnapshot | None) -> Reply:
+        """Answer as soon as the node has printed past `position`, or its snapshot differs from `known`."""
+        node, deadline = self._node(slot, name), time.monotonic() + POLL_SECONDS
         while True:
-            signature, sight = node.signature(), node.look()
-            data, more = node.output(offset, ended=sight["state"] == "ended")
-            if more and sight["state"] == "ended":
-                sight = Sight(state="up", status=sight["status"], loss=None)
-            # As text, since a metric that is NaN would never equal itself.
-            if data or repr(sight) != repr(known) or time.monotonic() > deadline:
-                return Reply(sight, data)
-            leaving = sight["state"] == "up" and sight["status"] and sight["status"].get("state") in ENDED
-            self._changes.wait(node, signature, 0.01 if leaving else 1)
+            stamps = FileStamps(node.events.newest(), node.status_file)
+            snapshot = node.snapshot(was_started=was_started)
+            chunk = node.events.read(position, has_ended=snapshot["presence"] == "ended")
+            if chunk.has_more and snapshot["presence"] == "ended":
+                snapshot = {**snapshot, "presence": "up", "loss": None}
+            # Compared as text, since a metric that is NaN would never equal itself.
+            if chunk.data or repr(snapshot) != repr(known) or time.monotonic() > deadline:
+                return Reply({"snapshot": snapshot, "position": chunk.position}, chunk.data)
+            position = chunk.position
+            self._changes.wait(stamps, 0.01 if snapshot["presence"] == "up" and is_last(snapshot["status"]) else 1)
+
+    def find(self, slot: str, engine: str | None) -> list[FoundNode]:
+        """Return the slot's nodes that have a folder, a process or a container here."""
+        own = [process for process in processes.scan() if process.folder.parent == self.folder / slot]
+        names = {node.path.name for node in self.nodes(slot)} | {process.folder.name for process in own}
+        in_containers = _nodes_in_containers(slot, engine)
+        names |= {f"{prefix}0" for prefix in in_containers if not any(name.startswith(prefix) for name in names)}
+        found = []
+        for node in (self._node(slot, name) for name in sorted(filter(is_folder_name, names))):
+            graces = [process.stop_grace for process in own if process.folder == node.path]
+            runs_here = bool(graces) or node.path.name.startswith(in_containers)
+            plan = read_json(node.plan_file, keys=["stop_grace"])
+            found.append(
+                FoundNode(
+                    name=node.path.name,
+                    generation=node.generation,
+                    index=node.index,
+                    is_alive=not node.has_last_status() and (runs_here or node.is_alive()),
+                    runs_here=runs_here,
+                    stop_grace=next((grace for grace in graces if grace is not None), plan and plan["stop_grace"]),
+                )
+            )
+        return found
 
     def clear(self, slot: str, generation: int) -> None:
-        """End whatever is left on this host of a slot's generations up to this one."""
+        """Kill whatever is left on this host of a slot's generations up to this one."""
 
-        def is_old(folder: Path) -> bool:
-            return folder.parent == self.folder / slot and _generation(folder) <= generation
+        def is_old(path: Path) -> bool:
+            is_node = path.parent == self.folder / slot and is_folder_name(path.name)
+            return is_node and NodeFolder(path).generation <= generation
 
         gone = True
         for node in self.nodes(slot):
-            if is_old(node.folder) and (read_json(node.status_file) or {}).get("state") not in ENDED:
+            if node.generation <= generation and not node.has_last_status():
                 with contextlib.suppress(FileNotFoundError):  # a host that shares the folder has just removed it
                     node.stop_file.touch()
                 gone = node.kill() and gone
         if not (processes.kill(is_old) and gone):
-            raise Declined(f"an earlier run of {slot} is still there and cannot be killed. It may need a reboot.")
+            raise Declined(f"an earlier run of {slot} is still there and cannot be killed. The host may need a reboot.")
 
     def remove(self, slot: str, generation: int) -> None:
-        if nodes := [node for node in self.nodes(slot) if _generation(node.folder) <= generation]:
+        if nodes := [node for node in self.nodes(slot) if node.generation <= generation]:
             self.clear(slot, generation)
         for node in nodes:
-            _delete(node.folder)
+            _delete(node.path)
         with contextlib.suppress(OSError):
             (self.folder / slot).rmdir()
 
-    def nodes(self, slot: str) -> list[Node]:
+    def nodes(self, slot: str) -> list[NodeFolder]:
         try:
-            return [Node(folder) for folder in (self.folder / slot).glob("[0-9]*-[0-9]*")]
-        except FileNotFoundError:
+            return [self._node(slot, name) for name in os.listdir(self.folder / slot) if is_folder_name(name)]
+        except (FileNotFoundError, NotADirectoryError):
             return []
 
+    def _node(self, slot: str, name: str) -> NodeFolder:
+        return NodeFolder(self.folder / slot / name)
 
-def _generation(folder: Path) -> int:
-    return int(folder.name.partition("-")[0])
+
+def _nodes_in_containers(slot: str, engine: str | None) -> tuple[str, ...]:
+    """Return how the folder names begin of the slot's nodes that have a running container."""
+    pattern = container_name(slot, "([0-9]+)", "([0-9]+)")
+    names = Container(engine, "", [], "").running(pattern) if engine else None
+    return tuple(f"{match[1]}-{match[2]}-" for name in names or () if (match := re.fullmatch(pattern, name)))
 
 
 def _delete(folder: Path) -> None:

@@ -1,27 +1,31 @@
-"""One node of one generation, as its folder shows it."""
+"""One node of one generation, as its folder on the host shows it."""
 
 from __future__ import annotations
 
+import contextlib
 import fcntl
 import os
+import re
 import shutil
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypedDict, cast
+from typing import TYPE_CHECKING, Any, Literal, TypedDict, cast
 
-from airflow_zernel.agent.protocol import ENDED, Status
+from airflow_zernel.agent import protocol
 from airflow_zernel.agent.serve import processes
 from airflow_zernel.agent.serve.containers import Container
-from airflow_zernel.agent.serve.disk import locked, private_folder, read_json
+from airflow_zernel.agent.serve.disk import locked, read_json
+from airflow_zernel.agent.serve.events import EventFiles
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
+    from pathlib import Path
 
-# A reply is parsed in one go on an event loop that every trigger shares.
-REPLY_BYTES = 128 * 1024
-LONGEST_LINE = 16 * 2**20
+    from airflow_zernel.agent.protocol import Ending, Status
+
+# Why a node ended without a last status.
+Loss = Literal["lease", "reboot", "disk", "agent", "folder"]
 
 
-class Link(TypedDict):
+class JoinInfo(TypedDict):
     """How the other nodes join node 0."""
 
     token: str
@@ -29,115 +33,143 @@ class Link(TypedDict):
     port: int
 
 
-class Start(TypedDict):
-    """Written once, just before the agent is started."""
+class StartInfo(TypedDict):
+    """The content of start.json, which is written once, just before the agent is started."""
 
     boot: str | None
-    link: Link | None  # None if the node's GPUs had gone, and nothing was started
+    link: JoinInfo | None  # None if another task had taken the node's GPUs, and nothing was started
     container: Container | None
 
 
-class Sight(TypedDict):
-    state: str  # absent, starting, up or ended
+class NodeSnapshot(TypedDict):
+    """The state of one node, as its host reports it."""
+
+    presence: Literal["starting", "up", "ended"]
     status: Status | None
-    loss: str | None  # why it ended without a last status: lease, reboot, disk or agent
+    loss: Loss | None
+    start_errors: list[str]  # the last lines of an engine or interpreter that could not start the agent
 
 
-def folder_name(generation: int, index: int, submitted: float) -> str:
+def folder_name(generation: int, index: int, created_at: float) -> str:
     """Generations start again at 1 once a record is forgotten, and must not find an old job's result in their place."""
-    return f"{generation}-{index}-{int(submitted * 1000):x}"
+    return f"{generation}-{index}-{int(created_at * 1000):x}"
 
 
-class Node:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self.events = folder / "events.jsonl"
-        self.status_file = folder / "status.json"
-        self.start_file = folder / "start.json"
-        self.stop_file = folder / "stop"
-        self._alive = folder / "alive.lock"
+def is_folder_name(name: str) -> bool:
+    return bool(re.fullmatch("[0-9]+-[0-9]+-[0-9a-f]+", name))
 
-    def deciding(self) -> AbstractContextManager[None]:
-        """Held to start or stop it, so that a stop comes either before the start or after it."""
-        return locked(private_folder(self.folder) / "start.lock")
 
-    def start(self) -> Start | None:
-        return cast("Start | None", read_json(self.start_file))
+class NodeFolder:
+    """The files through which `serve` starts, observes and stops one node. The folder may not exist."""
 
-    def stop(self) -> None:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.generation, self.index = map(int, path.name.split("-")[:2])
+        self.events = EventFiles(path)
+        self.plan_file = path / "plan.json"
+        self.status_file = path / "status.json"
+        self.start_file = path / "start.json"
+        self.stop_file = path / "stop"
+        self._alive_file = path / "alive.lock"
+        self._lost_file = path / "lost"
+
+    def start_lock(self) -> AbstractContextManager[None]:
+        """Hold this to start or stop the node, so that a stop comes either before the start or after it."""
+        return locked(self.path / "start.lock")
+
+    def start_info(self) -> StartInfo | None:
+        return cast("StartInfo | None", read_json(self.start_file, keys=StartInfo.__annotations__))
+
+    def status(self) -> Status | None:
+        status = read_json(self.status_file)
+        return cast("Status", status) if protocol.is_status(status) else None
+
+    def has_last_status(self) -> bool:
+        return is_last(self.status())
+
+    def request_stop(self) -> bool:
+        """Write the stop file, and return whether the folder shows that the node was started."""
         if not self.stop_file.exists():
-            with self.deciding():
+            with self.start_lock():
                 self.stop_file.touch()
+        return self.start_info() is not None
 
-    def sign_of_life(self) -> int:
-        """A descriptor for the agent to inherit. Its lock goes with the agent, whoever gets its process id."""
-        descriptor = os.open(self._alive, os.O_RDWR | os.O_CREAT, 0o600)
+    def note_folder_lost(self) -> None:
+        self._lost_file.touch()
+
+    def take_alive_lock(self) -> int:
+        """Return a descriptor for the agent to inherit. Its lock goes with the agent, whoever gets its process id."""
+        descriptor = os.open(self._alive_file, os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         return descriptor
 
     def is_alive(self) -> bool:
         try:
-            with self._alive.open() as file:
+            with self._alive_file.open() as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except FileNotFoundError:
-            return False
+            return bool(processes.of_node(self.path))
         except BlockingIOError:
             return True
         return False
 
-    def look(self) -> Sight:
-        """A node is only called ended when nothing of it is left, so this also clears up after a killed agent."""
+    def snapshot(self, *, was_started: bool) -> NodeSnapshot:
+        """A node is called ended only when nothing of it is left, so this also cleans up after a killed agent."""
         stopped = self.stop_file.exists()  # first: once it is there, whether the node was started cannot change
-        if (start := self.start()) is None:
-            return Sight(state="ended" if stopped else "absent", status=None, loss=None)
+        if (start := self.start_info()) is None:
+            return self._without_start_file(stopped=stopped, was_started=was_started)
         rebooted = start["boot"] != processes.boot_id()
         alive = not rebooted and self.is_alive()
-        status = read_json(self.status_file)
+        status = self.status()
         if alive and not (stopped and start["container"] and status is None):  # no agent would end a long pull
-            return Sight(state="up" if status else "starting", status=status, loss=None)
-        if status and status.get("state") in ENDED:
-            return Sight(state="ended", status=status, loss=None)
+            return _snapshot("up" if status else "starting", status)
+        if is_last(status):
+            return _snapshot("ended", status)
         if not self.kill():
-            return Sight(state="up", status=status, loss=None)
-        loss = None if stopped and status is None and start["link"] else self._loss(start, rebooted)
-        return Sight(state="ended", status=status, loss=loss)
+            return _snapshot("up", status)
+        if stopped and start["link"] and (status is None or (self.path / processes.KILLED_FILE).exists()):
+            return _snapshot("ended", status and self._as_stopped(status))
+        loss = self._loss(start, rebooted)
+        errors = self.events.last_plain_lines() if loss == "agent" and status is None else []
+        return {**_snapshot("ended", status, loss), "start_errors": errors}
 
     def kill(self) -> bool:
-        """Say whether nothing is left."""
-        gone = processes.kill(lambda folder: folder == self.folder)
-        start = self.start()
+        """Return whether nothing is left."""
+        gone = processes.kill(self.path.__eq__)
+        start = self.start_info()
         return (Container(*start["container"]).remove() if start and start["container"] else True) and gone
 
-    def output(self, offset: int, ended: bool) -> tuple[bytes, bool]:
-        """Whole lines from `offset` on, and whether there are more."""
-        try:
-            with self.events.open("rb") as file:
-                file.seek(offset)
-                data = file.read(REPLY_BYTES)
-                more = len(data) == REPLY_BYTES
-                rest = file.readline(LONGEST_LINE) if more else b""
-        except FileNotFoundError:
-            return b"", False
-        data += rest
-        if ended or len(rest) == LONGEST_LINE:
-            return data, more
-        return data[: data.rfind(b"\n") + 1], more
+    def _without_start_file(self, *, stopped: bool, was_started: bool) -> NodeSnapshot:
+        if not (stopped or was_started):
+            return _snapshot("starting")
+        if not stopped:  # it has lost its working folder, so it can neither train nor report
+            return _snapshot("ended", None, "folder") if self.kill() else _snapshot("up")
+        if processes.of_node(self.path):  # it has its grace, as after any stop
+            return _snapshot("up")
+        return _snapshot("ended", None, "folder" if self._lost_file.exists() else None)
 
-    def signature(self) -> tuple[Any, ...]:
-        """Differs whenever the agent has said something, and is cheap enough to take many times a second."""
-        return _stamp(self.events), _stamp(self.status_file)
+    def _as_stopped(self, status: Status) -> Status:
+        """The last status that the agent would have given, had it obeyed the stop."""
+        message = "The job was asked to stop. The node did not stop within stop_grace, and was killed."
+        requested: Ending = {"reason": "requested", "node": self.index, "peer": None, "message": message, "tail": []}
+        changes: Any = {"state": "stopped", "ending": status.get("ending", requested)}
+        return cast("Status", {**status, **changes})
 
-    def _loss(self, start: Start, rebooted: bool) -> str:
+    def _loss(self, start: StartInfo, rebooted: bool) -> Loss:
         if start["link"] is None:
             return "lease"
         if rebooted:
             return "reboot"
-        return "disk" if shutil.disk_usage(self.folder).free < 2**20 else "agent"
+        with contextlib.suppress(FileNotFoundError):
+            return "disk" if shutil.disk_usage(self.path).free < 2**20 else "agent"
+        return "folder"
 
 
-def _stamp(path: Path) -> tuple[int, int] | None:
-    try:
-        stat = os.stat(path)
-    except OSError:
-        return None
-    return stat.st_size, stat.st_mtime_ns
+def is_last(status: Status | None) -> bool:
+    return status is not None and status["state"] in protocol.ENDED
+
+
+def _snapshot(
+    presence: Literal["starting", "up", "ended"], status: Status | None = None, loss: Loss | None = None
+) -> NodeSnapshot:
+    return NodeSnapshot(presence=presence, status=status, loss=loss, start_errors=[])

@@ -7,6 +7,9 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
+from airflow_zernel.agent.serve.disk import private_folder
+from airflow_zernel.agent.serve.wire import Declined
+
 if TYPE_CHECKING:
     from pathlib import Path
 
@@ -20,28 +23,35 @@ SPARE_CODE_BYTES = 2 * 2**30
 
 
 def prune(state: Path, records: Records, jobs: Jobs, bundles: Bundles, retention: float) -> None:
-    """It reads every record, so it does its work at most once an hour."""
-    now, stamp = time.time(), state / "pruned"
+    """Delete what has expired. It reads every record, so it does its work at most once an hour."""
+    now, stamp = time.time(), private_folder(state) / "pruned"
     if now - _modified(stamp) < HOUR:
         return
     stamp.touch()
     copies = {copy["slot"]: copy for copy in records.all()}
-    for slot in copies.keys() | {folder.name for folder in jobs.folder.iterdir()}:
-        copy = copies.get(slot)
-        if (copy is None or copy["expires"] < now) and _is_idle(jobs, slot, now - retention):
-            jobs.remove(slot, sys.maxsize)
-            if copy:
-                records.delete(copies.pop(slot))
     _prune_code(bundles, {copy["code"] for copy in copies.values()}, now, retention)
-    for path in state.glob("agents/*.pyz"):
+    damaged = [path for path in records.folder.glob("*.json") if path.stem not in copies]
+    for path in [*state.glob("agents/*.pyz"), *damaged]:
         _delete_if_older(path, now - retention)
     for path in state.glob("*/.*.part"):
         _delete_if_older(path, now - 24 * HOUR)
+    failures = []
+    for slot in copies.keys() | {folder.name for folder in jobs.folder.glob("*")}:
+        copy = copies.get(slot)
+        try:
+            if (copy is None or copy["expires"] < now) and _is_idle(jobs, slot, now - retention):
+                jobs.remove(slot, sys.maxsize)
+                if copy:
+                    records.delete(copy)
+        except (Declined, OSError) as error:
+            failures.append(str(error))
+    if failures:
+        raise Declined(failures[0])
 
 
 def _is_idle(jobs: Jobs, slot: str, since: float) -> bool:
     """A job that prints nothing, or that nobody watches, can outlast its record's date."""
-    return not any(node.is_alive() or _modified(node.folder) > since for node in jobs.nodes(slot))
+    return not any(_modified(node.path) > since or node.is_alive() for node in jobs.nodes(slot))
 
 
 def _prune_code(bundles: Bundles, needed: set[str | None], now: float, retention: float) -> None:
@@ -54,8 +64,9 @@ def _prune_code(bundles: Bundles, needed: set[str | None], now: float, retention
 
 
 def _delete_if_older(path: Path, limit: float) -> None:
-    if _modified(path) < limit:
-        path.unlink(missing_ok=True)
+    with contextlib.suppress(OSError):
+        if path.stat().st_mtime < limit:
+            path.unlink()
 
 
 def _modified(path: Path) -> float:

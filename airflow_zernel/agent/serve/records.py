@@ -14,8 +14,12 @@ if TYPE_CHECKING:
 RESERVE_BYTES = 2 * 2**20
 
 
-class Copy(TypedDict):
-    """A record, and the little of it that a host has to understand."""
+class _LaterKeys(TypedDict, total=False):
+    created_at: float  # tells the slot's jobs apart; copies of the first release lack it
+
+
+class Copy(_LaterKeys):
+    """A record, and the few facts about it that a host has to understand."""
 
     slot: str
     deployment: str
@@ -31,21 +35,45 @@ def revision(copy: Copy | None) -> tuple[int, str]:
     return (copy["count"], copy["writer"]) if copy else (0, "")
 
 
+_TYPES: dict[str, Any] = {
+    "slot": str,
+    "deployment": str,
+    "count": int,
+    "writer": str,
+    "startable": (int, type(None)),
+    "code": (str, type(None)),
+    "expires": (int, float),
+    "record": (str, type(None)),
+}
+
+
 class Records:
+    """The copies on this host. A file that is damaged counts as absent, so the next write replaces it."""
+
     def __init__(self, state: Path) -> None:
         self.folder = private_folder(state / "records")
         self._reserve = self.folder / "reserve"
 
     def read(self, slot: str) -> Copy | None:
-        return cast("Copy | None", read_json(self.folder / f"{slot}.json"))
+        copy = read_json(self.folder / f"{slot}.json", keys=_TYPES)
+        is_sound = copy and copy["slot"] == slot and all(isinstance(copy[key], kind) for key, kind in _TYPES.items())
+        return cast("Copy", copy) if is_sound else None
+
+    def allows_start(self, slot: str, generation: int, created_at: float) -> bool:
+        """Return False if the stored record is stopped, or is of another generation or another job."""
+        copy = self.read(slot)
+        return copy is None or (copy["startable"], copy.get("created_at", created_at)) == (generation, created_at)
 
     def peek(self, slot: str) -> Copy | None:
-        """Without the record itself, which can be large."""
+        """Return the copy without the record itself, which can be large."""
         copy = self.read(slot)
         return copy and {**copy, "record": copy["record"] and "..."}
 
     def all(self, deployment: str | None = None) -> list[Copy]:
-        copies: list[Any] = [read_json(path) for path in self.folder.glob("*.json")]
+        copies: list[Copy | None] = []
+        for path in self.folder.glob("*.json"):
+            with contextlib.suppress(OSError):  # a file that cannot be read must not hide the others
+                copies.append(self.read(path.stem))
         return [copy for copy in copies if copy and deployment in (None, copy["deployment"])]
 
     def store(self, copy: Copy, decide: bool) -> tuple[int, str]:

@@ -66,6 +66,8 @@ def _operations(state: Path) -> dict[str, Callable[..., Any]]:
         "gpus.reserve": gpus.reserve,
         "gpus.release": gpus.release,
         "jobs.start": jobs.start,
+        "jobs.find": jobs.find,
+        "jobs.snapshot": jobs.snapshot,
         "jobs.watch": jobs.watch,
         "jobs.stop": jobs.stop,
         "jobs.clear": jobs.clear,

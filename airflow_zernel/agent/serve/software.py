@@ -33,8 +33,8 @@ _sound_images: set[str] = set()
 def shortfall(plan: dict[str, Any], container: Container | None) -> str | None:
     """`setup` is not run here, since it may take long and change things. What it may provide is left to the node."""
     if container:
-        trouble = container.trouble()
-        return f"container: {container.engine} {trouble}" if trouble else _in_image(plan, container)
+        problem = container.engine_problem()
+        return f"container: {container.engine} {problem}" if problem else _in_image(plan, container)
     return None if plan["setup"] else _on_host(plan)
 
 

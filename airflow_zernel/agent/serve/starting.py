@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import socket
 import subprocess
@@ -12,84 +13,115 @@ import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_zernel.agent.peers import network
-from airflow_zernel.agent.serve import processes
+from airflow_zernel.agent.serve import processes, recorder
+from airflow_zernel.agent.serve.containers import Container
+from airflow_zernel.agent.serve.detached import DetachedProgram, send_input, start_detached
 from airflow_zernel.agent.serve.disk import write_json
-from airflow_zernel.agent.serve.node import Link, Start
+from airflow_zernel.agent.serve.node import JoinInfo, StartInfo
 
 if TYPE_CHECKING:
     from collections.abc import Callable
     from pathlib import Path
 
-    from airflow_zernel.agent.serve.containers import Container
     from airflow_zernel.agent.serve.gpus import Gpu, Lease
-    from airflow_zernel.agent.serve.node import Node
+    from airflow_zernel.agent.serve.node import NodeFolder
+
+_RECORDER = DetachedProgram(recorder, "zernel-record-output")
 
 
-class Order(NamedTuple):
-    """What the worker asks for."""
+class StartRequest(NamedTuple):
+    """What the worker sends to start one node."""
 
-    plan: dict[str, Any]  # less what only the host knows
+    plan: dict[str, Any]  # without the fields that only the host knows
     secrets: dict[str, str]
     token: str
-    code: Path | None
-    container: Container | None
+    code: str | None  # the bundle's digest
+    container_fields: list[Any] | None
     loopback: bool  # every node is on this machine
+    gpus: list[int] | None  # those that the job may use
+    max_output_bytes: int
+
+    @property
+    def container(self) -> Container | None:
+        return Container(*self.container_fields) if self.container_fields else None
 
 
-def start_agent(node: Node, order: Order, leases: list[Lease], zipapp: bytes, on_exit: Callable[[], None]) -> Link:
-    plan = _completed(node, order, [lease.gpu for lease in leases])
+def start_agent(
+    node: NodeFolder,
+    request: StartRequest,
+    code: Path | None,
+    leases: list[Lease],
+    zipapp: bytes,
+    on_exit: Callable[[], None],
+) -> JoinInfo:
+    """Start the agent, and the recorder of its output. The node is alive until both have gone."""
+    gpus = [lease.gpu for lease in leases]
+    plan = _complete_plan(node, request, code, gpus)
+    grace = str(math.ceil(plan["stop_grace"]))
+    environment = {**os.environ, processes.FOLDER_VARIABLE: str(node.path), processes.GRACE_VARIABLE: grace}
     with contextlib.ExitStack() as stack:
-        alive = node.sign_of_life()
+        alive = node.take_alive_lock()
         stack.callback(os.close, alive)
+        (output, agent_output), (lifeline, agent_lifeline) = _pipe(stack), _pipe(stack)
         inherited = [lease.holder.fileno() for lease in leases]
-        if not order.container:
+        if not request.container:
             plan["held_fds"] = list(inherited)
         if plan["node"] == 0 and plan["nodes"] > 1:
-            listener = stack.enter_context(_listen(order.loopback))
+            listener = stack.enter_context(_listen(request.loopback))
             plan["link_port"] = listener.getsockname()[1]
-            plan["leader"] = ["127.0.0.1"] if order.loopback else network.addresses(plan["interface"])
-            if order.container:  # an engine passes no socket on, so the agent binds the port again
+            plan["leader"] = ["127.0.0.1"] if request.loopback else network.addresses(plan["interface"])
+            if request.container:  # an engine passes no socket on, so the agent binds the port again
                 listener.close()
             else:
                 plan["link_fd"] = listener.fileno()
                 inherited.append(listener.fileno())
-        command = _prepare(node, order, plan, [lease.gpu for lease in leases], zipapp)
-        link = Link(token=order.token, addresses=plan["leader"], port=plan["link_port"])
-        # Noted first: if we die now, the node counts as lost, and is never started twice.
-        write_json(node.start_file, Start(boot=processes.boot_id(), link=link, container=order.container))
-        agent = subprocess.Popen(
+        command = _prepare(node, request, plan, gpus, zipapp)
+        link = JoinInfo(token=request.token, addresses=plan["leader"], port=plan["link_port"])
+        # This is written first: if we die now, the node counts as lost, and is never started twice.
+        write_json(node.start_file, StartInfo(boot=processes.boot_id(), link=link, container=request.container))
+        writer = _RECORDER.start(
+            [str(each) for each in (node.path, request.max_output_bytes, output, lifeline)],
+            env=environment,
+            pass_fds=[alive, output, lifeline],
+        )
+        agent = start_detached(
             command,
             stdin=subprocess.PIPE,
-            stdout=stack.enter_context(node.events.open("ab")),
+            stdout=agent_output,
             stderr=subprocess.STDOUT,
-            env={**os.environ, processes.VARIABLE: str(node.folder)},
-            cwd=node.folder,
-            pass_fds=[alive, *inherited],
-            start_new_session=True,
+            env=environment,
+            cwd=node.path,
+            pass_fds=[alive, agent_lifeline, *inherited],
         )
-    assert agent.stdin
-    with contextlib.suppress(BrokenPipeError), agent.stdin:
-        agent.stdin.write(json.dumps({"token": order.token, "env": order.secrets}).encode())
-    threading.Thread(target=_reap, args=(agent, on_exit), daemon=True).start()
+    send_input(agent, json.dumps({"token": request.token, "env": request.secrets}).encode())
+    threading.Thread(target=_reap, args=([agent, writer], on_exit), daemon=True).start()
     return link
+
+
+def _pipe(stack: contextlib.ExitStack) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        stack.callback(os.close, end)
+    return ends
 
 
 def _listen(loopback: bool) -> socket.socket:
     return socket.create_server(("127.0.0.1", 0), backlog=1024) if loopback else network.listen(0)
 
 
-def _completed(node: Node, order: Order, gpus: list[Gpu]) -> dict[str, Any]:
+def _complete_plan(node: NodeFolder, request: StartRequest, code: Path | None, gpus: list[Gpu]) -> dict[str, Any]:
     plan = {
-        **order.plan,
-        "folder": str(node.folder),
-        "code": [str(order.code)] if order.code else [],
+        **request.plan,
+        "folder": str(node.path),
+        "code": [str(code)] if code else [],
         "status_file": str(node.status_file),
         "stop_file": str(node.stop_file),
     }
     if gpus:
         # Some libraries take only numbers. In this order, they are nvidia-smi's.
         numbered = plan["env"].get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        numbers = range(len(gpus)) if order.container and order.container.hides_gpus else [gpu.number for gpu in gpus]
+        is_renumbered = request.container and request.container.hides_gpus
+        numbers = range(len(gpus)) if is_renumbered else [gpu.number for gpu in gpus]
         names = [gpu.uuid if gpu.uuid and not numbered else str(number) for gpu, number in zip(gpus, numbers)]
         plan["node_env"] = {"CUDA_VISIBLE_DEVICES": ",".join(names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     elif "CUDA_VISIBLE_DEVICES" not in plan["env"]:
@@ -97,23 +129,26 @@ def _completed(node: Node, order: Order, gpus: list[Gpu]) -> dict[str, Any]:
     return plan
 
 
-def _prepare(node: Node, order: Order, plan: dict[str, Any], gpus: list[Gpu], zipapp: bytes) -> list[str]:
+def _prepare(
+    node: NodeFolder, request: StartRequest, plan: dict[str, Any], gpus: list[Gpu], zipapp: bytes
+) -> list[str]:
     """Fill the node's folder, and return the command that runs it."""
     mounts = list(plan["code"])
     for name in ("checkpoint_dir", "log_dir"):
-        if order.container and (plan[name] or "").startswith(("/", "~")):
+        if request.container and (plan[name] or "").startswith(("/", "~")):
             plan[name] = os.path.expanduser(plan[name])
             os.makedirs(plan[name], exist_ok=True)
             mounts.append(plan[name])
-    agent, plan_file = node.folder / "agent.pyz", node.folder / "plan.json"
+    agent, plan_file = node.path / "agent.pyz", node.plan_file
     agent.write_bytes(zipapp)  # its own, so that no upgrade or pruning touches a running job
     plan_file.write_text(json.dumps(plan))
-    if not order.container:
+    if not request.container:
         return [sys.executable, str(agent), "run", str(plan_file)]
     inside = [plan["python"], str(agent), "serve", "inside", str(plan_file), *(gpu.name for gpu in gpus)]
-    return order.container.command(inside, node.folder, mounts, gpus)
+    return request.container.command(inside, node.path, mounts, gpus)
 
 
-def _reap(agent: subprocess.Popen[bytes], on_exit: Callable[[], None]) -> None:
-    agent.wait()
+def _reap(children: list[subprocess.Popen[bytes]], on_exit: Callable[[], None]) -> None:
+    for child in children:
+        child.wait()
     on_exit()

@@ -8,22 +8,28 @@ import random
 import shlex
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
-from airflow_zernel.agent.serve.node import Link, folder_name
+from airflow_zernel.agent.plan import Plan
+from airflow_zernel.agent.serve.containers import container_name
+from airflow_zernel.agent.serve.jobs import FoundNode
+from airflow_zernel.agent.serve.node import JoinInfo, folder_name
 from airflow_zernel.backends.hosts import preflight, shipping, watching
 from airflow_zernel.backends.hosts.ledger import Ledger
 from airflow_zernel.backends.hosts.placing import Placer
-from airflow_zernel.backends.hosts.pool import Pool, at_once
+from airflow_zernel.backends.hosts.pool import HostsUnreachable, Pool, at_once
 from airflow_zernel.backends.hosts.target import LocalTarget, Options, SSHTarget
-from airflow_zernel.core.errors import BadSpec, Unreachable
+from airflow_zernel.core.errors import BadSpec, NotStarted, Unreachable
 from airflow_zernel.core.facts import Found, Lines, Node, Snapshot
 from airflow_zernel.core.log import Log
-from airflow_zernel.core.monitor import glance
 from airflow_zernel.core.record import RETENTION, Record
 from airflow_zernel.core.shipping.bundle import Bundle
 
 QUEUE_POLL_SECONDS = 2
+# How much of its newest output a node keeps. With a log_dir in an object store, this is the only copy until a
+# watcher has uploaded it.
+MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_TO_UPLOAD = 32 * 2**20, 512 * 2**20
 
 
 class HostsBackend:
@@ -90,9 +96,12 @@ class HostsBackend:
 
     async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
         assert record.hosts
-        await self.records.spread(record)
-        if record.code:
-            await shipping.complete(self._pool, record.code, record.hosts)
+        try:
+            await self.records.spread(record)
+            if record.code:
+                await shipping.complete(self._pool, record.code, record.hosts)
+        except Unreachable as error:
+            raise NotStarted(str(error), error.hosts if isinstance(error, HostsUnreachable) else []) from None
         link = await self._start_node(record, 0, secrets, {"token": token, "addresses": [], "port": 0})
         if link is None:
             await self.stop(record)
@@ -107,10 +116,23 @@ class HostsBackend:
         return watching.watch(self._pool, record)
 
     async def snapshot(self, record: Record, *, with_progress: bool = False) -> Snapshot:
-        return await glance(self, record)
+        return await (watching.snapshot(self._pool, record) if record.hosts else self._snapshot_of_queue(record))
 
     async def find(self, slot: str, draft: Record | None = None) -> list[Found]:
-        raise NotImplementedError
+        answers = await self._pool.ask_all(self._pool.names, "jobs.find", slot=slot, engine=self._options.container)
+        if not answers.given:
+            raise answers.error()
+        seen: list[tuple[str, FoundNode]] = [(host, node) for host, nodes in answers.given.items() for node in nodes]
+        # Hosts that share state_dir all see a node's folder. The one that has its processes speaks for it.
+        seen.sort(key=lambda pair: (pair[1]["runs_here"], pair[1]["is_alive"]))
+        # An agent of the first release whose folder is gone cannot tell us its grace, but still keeps to it.
+        default_grace = max(Plan.stop_grace, draft.spec.stop_grace if draft else 0)
+        found = []
+        for name, (host, node) in sorted({node["name"]: (host, node) for host, node in seen}.items()):
+            grace = default_grace if node["stop_grace"] is None else node["stop_grace"]
+            stop = partial(self._stop_node, host, slot, name, grace)
+            found.append(Found(node["generation"], host, node["is_alive"], stop))
+        return found
 
     async def stop(self, record: Record) -> None:
         """Tell every node that can be reached, and only then raise for the others."""
@@ -118,7 +140,7 @@ class HostsBackend:
             folder_name(record.generation, n, record.created_at): host for n, host in enumerate(record.hosts or ())
         }
         told = await at_once(
-            {name: self._pool.ask(host, "jobs.stop", slot=record.slot, name=name) for name, host in nodes.items()}
+            {name: self._stop_node(host, record.slot, name, record.spec.stop_grace) for name, host in nodes.items()}
         )
         await self._placer.release(record.name)
         if told.missing:  # even a refusal, as of a full disk: the node's peers may stop it, so go on watching
@@ -149,7 +171,9 @@ class HostsBackend:
             if reference.startswith("k8s:"):
                 raise BadSpec(f"secrets[{name!r}]: 'k8s:' works only on Kubernetes. Use 'conn:' or 'var:' here.")
 
-    async def _start_node(self, record: Record, index: int, secrets: Mapping[str, str], link: Link) -> Link | None:
+    async def _start_node(
+        self, record: Record, index: int, secrets: Mapping[str, str], link: JoinInfo
+    ) -> JoinInfo | None:
         assert record.hosts
         options = self._options
         plan = record.plan(
@@ -160,25 +184,38 @@ class HostsBackend:
             interface=options.interface,
             master_port=options.master_port,
         )
-        started: Link | None = await self._pool.ask(
+        started: JoinInfo | None = await self._pool.ask(
             record.hosts[index],
             "jobs.start",
+            slot=record.slot,
             name=folder_name(record.generation, index, record.created_at),
+            created_at=record.created_at,
             plan=asdict(plan),
             secrets=dict(secrets),
             token=link["token"],
             code=record.code,
-            container=options.container_for(record.spec.image, f"{record.name}-{index}"),
+            container_fields=options.container_for(
+                record.spec.image, container_name(record.slot, record.generation, index)
+            ),
             loopback=self._local,
             gpus=options.gpus,
+            max_output_bytes=MAX_OUTPUT_BYTES_TO_UPLOAD if record.spec.log_url else MAX_OUTPUT_BYTES,
         )
         return started
 
+    async def _stop_node(self, host: str, slot: str, name: str, stop_grace: float) -> None:
+        engine = self._options.container
+        await self._pool.ask(host, "jobs.stop", slot=slot, name=name, stop_grace=stop_grace, engine=engine)
+
+    async def _snapshot_of_queue(self, record: Record) -> Snapshot:
+        waiting = (await self._placer.survey(record)).waiting
+        nodes = tuple(Node(index, "queued") for index in range(record.spec.nodes))
+        return Snapshot(nodes, waiting, has_room=waiting is None)
+
     async def _watch_for_room(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
-        shown, nodes = None, tuple(Node(index, "queued") for index in range(record.spec.nodes))
+        shown = None
         while True:
-            waiting = (await self._placer.survey(record)).waiting
-            snapshot = Snapshot(nodes, waiting, has_room=waiting is None)
+            snapshot = await self._snapshot_of_queue(record)
             if snapshot != shown:
                 yield (shown := snapshot)
             await asyncio.sleep(QUEUE_POLL_SECONDS * random.uniform(0.5, 1))

@@ -118,7 +118,7 @@ class Placer:
         if inspected != plan or time.monotonic() - when > INSPECTION_SECONDS:
             if record.generation > 1:  # the host may have been away when the last one was stopped
                 await self._pool.ask(name, "jobs.clear", slot=record.slot, generation=record.generation - 1)
-            container = self._options.container_for(record.spec.image, f"preflight-{uuid.uuid4().hex}")
+            container = self._options.container_for(record.spec.image, f"zernel-preflight-{uuid.uuid4().hex}")
             inspection = await self._pool.ask(name, "preflight.inspect", plan=plan, container=container)
             self._inspections[name] = time.monotonic(), plan, inspection
         return inspection

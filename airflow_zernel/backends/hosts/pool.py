@@ -19,6 +19,14 @@ STRAGGLER_SECONDS = 2
 _HOSTS: Shared[Host] = Shared()
 
 
+class HostsUnreachable(Unreachable):
+    """Some hosts did not answer, and `hosts` names them."""
+
+    def __init__(self, message: str, hosts: list[str]) -> None:
+        super().__init__(message)
+        self.hosts = hosts
+
+
 @dataclass
 class Answers(Generic[T]):
     """Both are in the order of asking."""
@@ -28,8 +36,13 @@ class Answers(Generic[T]):
 
     def error(self, heading: str = "") -> Refused | Unreachable:
         """`Refused` only if waiting cannot help any of them."""
-        kind = Refused if all(isinstance(error, Refused) for error in self.missing.values()) else Unreachable
-        return kind("\n".join(filter(None, [heading, *map(str, self.missing.values())])))
+        message = "\n".join(filter(None, [heading, *map(str, self.missing.values())]))
+        silent = [
+            host for error in self.missing.values() if isinstance(error, HostsUnreachable) for host in error.hosts
+        ]
+        if all(isinstance(error, Refused) for error in self.missing.values()):
+            return Refused(message)
+        return HostsUnreachable(message, list(dict.fromkeys(silent)))
 
     def complete(self) -> dict[str, T]:
         if self.missing:
@@ -51,7 +64,7 @@ class Pool:
         except Refused as error:
             raise Refused(f"{name}: {error}") from None
         except Unreachable as error:
-            raise Unreachable(f"{name}: {error}") from None
+            raise HostsUnreachable(f"{name}: {error}", [name]) from None
 
     async def ask(self, name: str, op: str, /, **args: Any) -> Any:
         return (await self.request(name, op, args)).result

@@ -57,7 +57,7 @@ class Options(Model):
     def container_for(self, image: str | None, name: str) -> Container | None:
         if not (self.container and image):
             return None
-        return Container(self.container, image, self.container_args, f"zernel-{name}")
+        return Container(self.container, image, self.container_args, name)
 
 
 class SSHTarget(Target, Options):

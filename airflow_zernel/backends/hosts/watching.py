@@ -1,28 +1,31 @@
-"""Follow a generation's nodes, with one long poll outstanding for each."""
+"""Report a generation's nodes: once, or with one long poll outstanding for each."""
 
 from __future__ import annotations
 
 import asyncio
 import re
-from collections import deque
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
-from airflow_zernel.agent.protocol import Status
-from airflow_zernel.agent.serve.node import Sight, folder_name
-from airflow_zernel.backends.hosts.pool import Pool
+from airflow_zernel.agent.serve.node import Loss, NodeSnapshot, folder_name
+from airflow_zernel.agent.serve.wire import Reply
+from airflow_zernel.backends.hosts.pool import Pool, at_once
+from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import Refused, Unreachable
-from airflow_zernel.core.facts import Fault, Lines, Node, Presence, Snapshot, parse_event
+from airflow_zernel.core.facts import Fault, Lines, Node, Snapshot, parse_event
 from airflow_zernel.core.record import Record
+from airflow_zernel.core.tasks import cancel_all
 
-RETRY_SECONDS = 0.5
-# Between questions to a node that prints steadily. In a large job it grows with the nodes, as the work would.
+# The pause between requests to a node that prints steadily. In a large job it grows with the nodes, as the work would.
 BATCH_SECONDS, BATCH_SECONDS_PER_NODE = 0.05, 0.0025
 
-_PRESENCES: dict[str, Presence] = {"absent": "starting", "starting": "starting", "up": "up", "ended": "ended"}
-_FAULTS = {
-    "lease": Fault("preempted", "Another task took its GPUs before it had started."),
-    "reboot": Fault("node_lost", "The host restarted.", "See why in `journalctl --boot=-1` there."),
-    "disk": Fault("disk_full", "The disk that holds state_dir is full.", "Make room, or set state_dir= elsewhere."),
+_FAULTS: dict[Loss, Fault] = {
+    "lease": Fault("preempted", "Another task took the node's GPUs before the node had started."),
+    "reboot": Fault("node_lost", "The host restarted.", "To see why, run `journalctl --boot=-1` on it."),
+    "disk": Fault(
+        "disk_full", "The disk that holds state_dir is full.", "Free some space, or set state_dir= to another disk."
+    ),
     "agent": Fault(
         "node_lost", "The node's agent was killed.", "Look in the host's logs for the OOM killer or logind."
     ),
@@ -30,8 +33,14 @@ _FAULTS = {
 }
 
 
+async def snapshot(pool: Pool, record: Record) -> Snapshot:
+    watchers = [_NodeWatcher(pool, record, index) for index in range(record.spec.nodes)]
+    await at_once({str(watcher.node.index): watcher.take_snapshot() for watcher in watchers})
+    return _combine(watchers)
+
+
 async def watch(pool: Pool, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
-    watchers = [_Watcher(pool, record, index) for index in range(record.spec.nodes)]
+    watchers = [_NodeWatcher(pool, record, index) for index in range(record.spec.nodes)]
     polls = {asyncio.create_task(watcher.poll()): watcher for watcher in watchers}
     shown: Snapshot | None = None
     try:
@@ -40,72 +49,92 @@ async def watch(pool: Pool, record: Record) -> AsyncGenerator[Snapshot | Lines, 
             done, _ = await asyncio.wait(polls, return_when=asyncio.FIRST_COMPLETED if shown else asyncio.ALL_COMPLETED)
             for poll in sorted(done, key=lambda poll: polls[poll].node.index):
                 watcher = polls.pop(poll)
+                if poll.cancelled():  # not by us, so it must not pass for our own cancellation
+                    raise RuntimeError(f"The request that follows node {watcher.node.index} was cancelled.")
                 for lines in watcher.take(poll.result()):
                     yield lines
                 if watcher.node.presence != "ended":
                     polls[asyncio.create_task(watcher.poll())] = watcher
                 await asyncio.sleep(0)
-            waiting = "; ".join(dict.fromkeys(watcher.trouble for watcher in watchers if watcher.trouble))
-            snapshot = Snapshot(tuple(watcher.node for watcher in watchers), waiting or None)
-            if snapshot != shown:
-                yield (shown := snapshot)
+            if (current := _combine(watchers)) != shown:
+                yield (shown := current)
         await asyncio.Event().wait()
     finally:
-        for poll in polls:
-            poll.cancel()
+        await cancel_all(polls)
 
 
-class _Watcher:
+class _NodeWatcher:
     def __init__(self, pool: Pool, record: Record, index: int) -> None:
         assert record.hosts
         self._pool, self._record = pool, record
         self._host, self._stream = record.hosts[index], f"{record.generation}-{index}"
-        self._where = {"slot": record.slot, "name": folder_name(record.generation, index, record.created_at)}
         mark = record.cursor.get(self._stream)
-        self._offset = int(mark.position) if mark and mark.position else 0
-        self._known: Sight | None = None
-        self._pause, self._batch_seconds = 0.0, max(BATCH_SECONDS, BATCH_SECONDS_PER_NODE * record.spec.nodes)
-        self._complaints: deque[str] = deque(maxlen=3)
+        self._position = int(mark.position) if mark and mark.position else 0
+        self._line_count = mark.lines if mark else 0
+        self._known: NodeSnapshot | None = None
+        self._pause, self._backoff = 0.0, Backoff(longest=1)
         self.node = Node(index, "starting", self._host)
-        self.trouble: str | None = None
+        self.outage: str | None = None
 
-    async def poll(self) -> tuple[Sight, bytes] | Refused | Unreachable:
+    async def take_snapshot(self) -> None:
+        reply = await self._request("jobs.snapshot")
+        self._update(reply.result if isinstance(reply, Reply) else reply)
+
+    async def poll(self) -> Reply | Refused | Unreachable:
         await asyncio.sleep(self._pause)
+        return await self._request("jobs.watch", position=self._position, known=self._known)
+
+    def take(self, reply: Reply | Refused | Unreachable) -> Iterator[Lines]:
+        """Yield a poll's lines, and only then update `node`, so that no ending is reported ahead of its last lines."""
+        if not isinstance(reply, Reply):
+            self._update(reply)
+            self._pause = self._backoff.next_pause()
+            return
+        index, self._position = self.node.index, reply.result["position"]
+        for raw in reply.data.splitlines(keepends=True):
+            lines, _ = parse_event(raw, self._stream, index, str(self._position))
+            self._position += len(raw)
+            if lines.first is not None:
+                self._line_count = lines.first + len(lines.lines)
+            yield lines
+        status = reply.result["snapshot"]["status"] or {}
+        if reply.result["snapshot"]["presence"] == "ended" and status.get("lines", 0) > self._line_count:
+            # The end of the output was lost, as on a full disk. This has the missing lines counted.
+            yield Lines(self._stream, index, status["lines"], "", [], str(self._position))
+        self._update(reply.result["snapshot"])
+        self._backoff.reset()
+        is_steady = 0 < len(reply.data) < 2**16 and status.get("state") == "running"
+        self._pause = max(BATCH_SECONDS, BATCH_SECONDS_PER_NODE * self._record.spec.nodes) if is_steady else 0
+
+    async def _request(self, operation: str, **arguments: Any) -> Reply | Refused | Unreachable:
+        record = self._record
+        name = folder_name(record.generation, self.node.index, record.created_at)
+        arguments |= {"slot": record.slot, "name": name, "was_started": record.started or bool(self.node.status)}
         try:
-            arguments = {**self._where, "offset": self._offset, "known": self._known}
-            sight, data = await self._pool.request(self._host, "jobs.watch", arguments)
-            if sight["state"] == "absent" and (self._record.started or self.node.status):
-                await self._pool.ask(
-                    self._host, "jobs.clear", slot=self._record.slot, generation=self._record.generation
-                )
-                sight = {"state": "ended", "status": self.node.status, "loss": "folder"}
+            return await self._pool.request(self._host, operation, arguments)
         except (Refused, Unreachable) as error:
             return error
-        return sight, data
 
-    def take(self, outcome: tuple[Sight, bytes] | Refused | Unreachable) -> Iterator[Lines]:
-        """Only what has been taken shows in `node`, so that no ending is reported ahead of its last lines."""
-        if isinstance(outcome, Exception):
-            self.node = Node(self.node.index, "unreachable", self._host, status=self.node.status)
-            self.trouble, self._known, self._pause = str(outcome), None, RETRY_SECONDS
-            return
-        sight, data = outcome
-        for raw in data.splitlines(keepends=True):
-            lines, _ = parse_event(raw, self._stream, self.node.index, str(self._offset))
-            self._offset += len(raw)
-            if lines.first is None:
-                self._complaints.extend(lines.lines)
-            yield lines
-        fault = self._fault(sight["loss"], sight["status"]) if sight["loss"] else None
-        self.node = Node(self.node.index, _PRESENCES[sight["state"]], self._host, status=sight["status"], fault=fault)
-        steady = 0 < len(data) < 2**16 and (sight["status"] or {}).get("state") == "running"
-        self.trouble, self._known, self._pause = None, sight, self._batch_seconds * steady
+    def _update(self, seen: NodeSnapshot | Refused | Unreachable) -> None:
+        if isinstance(seen, Exception):
+            self.node, self.outage, self._known = replace(self.node, presence="unreachable"), str(seen), None
+        else:
+            status = seen["status"] or self.node.status
+            self.node = replace(self.node, presence=seen["presence"], status=status, fault=_fault(seen))
+            self.outage, self._known = None, seen
 
-    def _fault(self, loss: str, status: Status | None) -> Fault:
-        said = "\n".join(self._complaints)
-        if loss != "agent" or status or not said:
-            return _FAULTS[loss]
-        if re.search(r"(error|fatal).*(pull|manifest|short-name|docker://)", said, re.IGNORECASE):
-            return Fault("image_pull", said, "Check image=, and that the SSH user may pull it on the host.")
-        advice = "In a container, check container_args, and that the image has the target's python."
-        return Fault("unknown", f"The node's agent did not start.\n{said}", advice)
+
+def _combine(watchers: Sequence[_NodeWatcher]) -> Snapshot:
+    outages = dict.fromkeys(watcher.outage for watcher in watchers if watcher.outage)
+    return Snapshot(tuple(watcher.node for watcher in watchers), "; ".join(outages) or None)
+
+
+def _fault(seen: NodeSnapshot) -> Fault | None:
+    if seen["loss"] is None:
+        return None
+    if not (errors := "\n".join(seen["start_errors"])):
+        return _FAULTS[seen["loss"]]
+    if re.search(r"(error|fatal).*(pull|manifest|short-name|docker://)", errors, re.IGNORECASE):
+        return Fault("image_pull", errors, "Check image=, and that the SSH user may pull it on the host.")
+    advice = "If the job runs in a container, check container_args, and that the image has the target's python."
+    return Fault("unknown", f"The node's agent did not start.\n{errors}", advice)
