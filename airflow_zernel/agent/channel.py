@@ -9,8 +9,8 @@ import socket
 import threading
 from typing import Any
 
-LONGEST_MESSAGE = 4 * 1024 * 1024
-MOST_FDS = 128
+MAX_MESSAGE_BYTES = 4 * 1024 * 1024
+MAX_FDS = 128
 
 
 class Channel:
@@ -33,12 +33,12 @@ class Channel:
         """Return None once the other end has closed it or spoken nonsense. Raises only `socket.timeout`."""
         while b"\n" not in self._buffer:
             try:
-                data, extras, _, _ = self.socket.recvmsg(65536, socket.CMSG_SPACE(MOST_FDS * 4))
+                data, extras, _, _ = self.socket.recvmsg(65536, socket.CMSG_SPACE(MAX_FDS * 4))
             except socket.timeout:
                 raise
             except OSError:
                 return None
-            if not data or len(self._buffer) > LONGEST_MESSAGE:
+            if not data or len(self._buffer) > MAX_MESSAGE_BYTES:
                 return None
             self._buffer += data
             for _, _, fds in extras:

@@ -16,7 +16,7 @@ class CannotStart(Exception):
     """The plan names something that is not on this node. The message names the argument."""
 
 
-class Alarm:
+class StopSignal:
     """It takes no lock, so a signal handler may ring it."""
 
     def __init__(self, node: int) -> None:
@@ -28,13 +28,13 @@ class Alarm:
     def ending(self) -> Ending | None:
         return self._endings[0] if self._endings else None
 
-    def ring(self, reason: Reason, message: str, **details: Any) -> None:
+    def set(self, reason: Reason, message: str, **details: Any) -> None:
         """`details` are any other fields of an `Ending`."""
         ending = {"reason": reason, "node": self.node, "peer": None, "message": message, "tail": [], **details}
         self.relay(cast("Ending", ending))
 
-    def ring_for_exit(self, reason: Reason, who: str, code: int, tail: list[str], rank: int | None = None) -> None:
-        self.ring(reason, f"{who} {processes.describe(code)}.", tail=tail, code=code, rank=rank)
+    def set_for_exit(self, reason: Reason, who: str, code: int, tail: list[str], rank: int | None = None) -> None:
+        self.set(reason, f"{who} {processes.describe(code)}.", tail=tail, code=code, rank=rank)
 
     def relay(self, ending: Ending) -> None:
         if not self._endings:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 CGROUPS = Path("/sys/fs/cgroup")
 
 
-class Kernel:
+class KernelEvents:
     """Reports what has happened since it was made, as far as this user may see."""
 
     def __init__(self, *, has_gpus: bool) -> None:

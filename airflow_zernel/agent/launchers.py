@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """Where this node's ranks meet the others."""
 
     node: int
@@ -33,11 +33,11 @@ class Meeting:
 @dataclass(frozen=True)
 class Launcher:
     module: str | None  # run with `python -m`; None starts one plain process a node
-    flags: Callable[[Plan, Meeting], list[str]]
+    flags: Callable[[Plan, Rendezvous], list[str]]
     reserved: tuple[str, ...] = ()  # prefixes of the flags that would fight ours
     env: Callable[[Plan], dict[str, str]] = lambda plan: {}  # defaults, which the user's own override
 
-    def objection(self, arguments: list[str]) -> str | None:
+    def check_arguments(self, arguments: list[str]) -> str | None:
         """Say what is wrong with a user's `launcher_args`, if anything."""
         if arguments and self.module is None:
             return "the direct launcher takes none. Use args for the command's own arguments."
@@ -47,17 +47,17 @@ class Launcher:
         return None
 
 
-def _torchrun_flags(plan: Plan, meeting: Meeting) -> list[str]:
+def _torchrun_flags(plan: Plan, rendezvous: Rendezvous) -> list[str]:
     return [
         f"--nnodes={plan.nodes}",
         f"--nproc_per_node={plan.procs_per_node}",
-        f"--node_rank={meeting.node}",
-        f"--master_addr={meeting.host}",
-        f"--master_port={meeting.port}",
+        f"--node_rank={rendezvous.node}",
+        f"--master_addr={rendezvous.host}",
+        f"--master_port={rendezvous.port}",
     ]
 
 
-def _accelerate_flags(plan: Plan, meeting: Meeting) -> list[str]:
+def _accelerate_flags(plan: Plan, rendezvous: Rendezvous) -> list[str]:
     """These win over a config file, which was often written for other machines."""
     processes = plan.nodes * plan.procs_per_node
     return [
@@ -65,9 +65,9 @@ def _accelerate_flags(plan: Plan, meeting: Meeting) -> list[str]:
         *(["--multi_gpu"] if processes > 1 and not _has_strategy(plan) else []),
         f"--num_machines={plan.nodes}",
         f"--num_processes={processes}",
-        f"--machine_rank={meeting.node}",
-        f"--main_process_ip={meeting.host}",
-        f"--main_process_port={meeting.port}",
+        f"--machine_rank={rendezvous.node}",
+        f"--main_process_ip={rendezvous.host}",
+        f"--main_process_port={rendezvous.port}",
         "--same_network",
         "--rdzv_backend=static",
         "--gpu_ids=all",  # of those that are leased
@@ -96,14 +96,14 @@ def _accelerate_env(plan: Plan) -> dict[str, str]:
     return {} if plan.gpus_per_node else {"ACCELERATE_USE_CPU": "true"}
 
 
-def _deepspeed_flags(plan: Plan, meeting: Meeting) -> list[str]:
+def _deepspeed_flags(plan: Plan, rendezvous: Rendezvous) -> list[str]:
     """For its launcher of one node. The `deepspeed` command would log in to the others itself."""
     world = {f"node-{index}": _deepspeed_devices(plan) for index in range(plan.nodes)}
     return [
         f"--world_info={base64.urlsafe_b64encode(json.dumps(world).encode()).decode()}",
-        f"--node_rank={meeting.node}",
-        f"--master_addr={meeting.address}",
-        f"--master_port={meeting.port}",
+        f"--node_rank={rendezvous.node}",
+        f"--master_addr={rendezvous.address}",
+        f"--master_port={rendezvous.port}",
     ]
 
 
@@ -135,5 +135,5 @@ LAUNCHERS = {
         ("--world-info", "--node-rank", "--master-", "--num-", "--hostfile", "-H", "--include", "--exclude",
          "--launcher", "--no-ssh", "--module", "--no-python"),
     ),
-    "direct": Launcher(None, lambda plan, meeting: []),
+    "direct": Launcher(None, lambda plan, rendezvous: []),
 }  # fmt: skip

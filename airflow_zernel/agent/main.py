@@ -20,8 +20,8 @@ def main() -> None:
 
         serve(arguments[1:])
     elif arguments[-1:] == ["rank"]:
-        from airflow_zernel.agent.shim import stand_in
+        from airflow_zernel.agent.shim import run_shim
 
-        stand_in(arguments[:-1])  # a launcher may put flags of its own first
+        run_shim(arguments[:-1])  # a launcher may put flags of its own first
     else:
         sys.exit("usage: run PLAN_FILE | serve ... | rank")

@@ -83,7 +83,7 @@ def kill_descendants() -> None:
         time.sleep(0.01)
 
 
-class Children:
+class ChildProcesses:
     """Starts processes, and reaps them along with every orphan that falls to us."""
 
     def __init__(self) -> None:

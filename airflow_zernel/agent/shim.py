@@ -21,7 +21,7 @@ from airflow_zernel.agent.channel import Channel
 LINGER = 1.0  # seconds for a finished script's helpers to end by themselves
 
 
-def stand_in(launcher_flags: list[str]) -> NoReturn:
+def run_shim(launcher_flags: list[str]) -> NoReturn:
     processes.adopt_orphans()
     agent = Channel(socket.socket(socket.AF_UNIX))
     agent.socket.connect(os.environ["ZERNEL_SOCKET"])
@@ -89,12 +89,12 @@ class _Rank:
     def _end_leftovers(self, group: int) -> None:
         """Ask each orphan to stop as it falls to us. That is how a stop gets through a shell that passes none on."""
         asked: set[int] = set()
-        patience = time.monotonic() + (0 if self._told else LINGER)
+        timeout = time.monotonic() + (0 if self._told else LINGER)
         with contextlib.suppress(ChildProcessError):
             while True:
                 if os.waitpid(-1, os.WNOHANG)[0]:
                     continue
-                orphans = set(processes.children()) - asked if time.monotonic() >= patience else set()
+                orphans = set(processes.children()) - asked if time.monotonic() >= timeout else set()
                 if orphans and not asked and not self._told:
                     os.write(self._sink, b"\nThe script has ended. Stopping the processes that it left running.\n")
                 for pid in orphans:

@@ -12,7 +12,7 @@ from pathlib import Path
 from airflow_zernel.agent import processes
 from airflow_zernel.agent.startup import STACK_SIGNAL
 
-PATIENCE = 3.0
+TIMEOUT = 3.0
 FRAMES = 40
 # A command can start several Pythons for one rank. These only serve or wait for the one that trains.
 HELPER = re.compile(r"distributed/(run|launch)\.py|resource_tracker\.py|in _worker_loop|compile_worker|in _try_wait")
@@ -26,7 +26,7 @@ def collect(folder: str, node: int) -> dict[str, str]:
     for file in files:
         os.truncate(file, 0)
         processes.send(int(file.stem), getattr(signal, STACK_SIGNAL))
-    limit, before, dumps = time.monotonic() + PATIENCE, None, [""] * len(files)
+    limit, before, dumps = time.monotonic() + TIMEOUT, None, [""] * len(files)
     while time.monotonic() < limit and not (all(dumps) and dumps == before):
         time.sleep(0.1)
         before, dumps = dumps, [_main_thread(file) for file in files]

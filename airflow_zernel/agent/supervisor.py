@@ -15,18 +15,18 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from airflow_zernel.agent import processes, stacks
 from airflow_zernel.agent.checkpoints.declarations import is_url
-from airflow_zernel.agent.checkpoints.keeper import Keeper
-from airflow_zernel.agent.checkpoints.resuming import Resumption
-from airflow_zernel.agent.checkpoints.shelf import Shelf
-from airflow_zernel.agent.ending import Alarm, CannotStart
-from airflow_zernel.agent.kernel import Kernel
-from airflow_zernel.agent.launchers import LAUNCHERS, Meeting
+from airflow_zernel.agent.checkpoints.keeper import CheckpointTracker
+from airflow_zernel.agent.checkpoints.resuming import CheckpointChooser
+from airflow_zernel.agent.checkpoints.shelf import CheckpointDir
+from airflow_zernel.agent.ending import CannotStart, StopSignal
+from airflow_zernel.agent.kernel import KernelEvents
+from airflow_zernel.agent.launchers import LAUNCHERS, Rendezvous
 from airflow_zernel.agent.peers import network
 from airflow_zernel.agent.peers.fence import fence
-from airflow_zernel.agent.peers.link import Link
-from airflow_zernel.agent.peers.stall import StallWatch
+from airflow_zernel.agent.peers.link import PeerLink
+from airflow_zernel.agent.peers.stall import StallDetector
 from airflow_zernel.agent.ranks import Ranks
-from airflow_zernel.agent.reporting.output import Output
+from airflow_zernel.agent.reporting.output import OutputReader
 from airflow_zernel.agent.reporting.progress import Progress
 from airflow_zernel.agent.workspace import Workspace
 
@@ -45,24 +45,24 @@ LAST_SEARCH = {True: 120.0, False: 5.0}  # seconds for a last look at checkpoint
 
 
 class _Ended(Exception):
-    """The alarm has rung."""
+    """The stop has rung."""
 
 
 class Supervisor:
     def __init__(self, plan: Plan, node: int, token: str, environment: dict[str, str], journal: Journal) -> None:
         self._plan, self._node, self._journal = plan, node, journal
-        self._alarm = Alarm(node)
-        self._children = processes.Children()
+        self._stop = StopSignal(node)
+        self._children = processes.ChildProcesses()
         self._workspace = Workspace(plan, node, environment)
-        self._link = Link(plan, node, token, self._alarm)
-        self._progress = Progress(plan, self._alarm, journal.say)
+        self._link = PeerLink(plan, node, token, self._stop)
+        self._progress = Progress(plan, self._stop, journal.say)
         folder = self._workspace.checkpoint_dir
-        self._shelf = Shelf(folder, node) if folder and not is_url(folder) else None
-        self._keeper = Keeper(plan, node, self._shelf, journal.say)
-        self._ranks = Ranks(plan, node, journal, self._progress, self._keeper, self._alarm)
-        self._kernel = Kernel(has_gpus=plan.gpus_per_node > 0)
-        self._stall: StallWatch | None = None
-        self._outputs: list[Output] = []
+        self._directory = CheckpointDir(folder, node) if folder and not is_url(folder) else None
+        self._tracker = CheckpointTracker(plan, node, self._directory, journal.say)
+        self._ranks = Ranks(plan, node, journal, self._progress, self._tracker, self._stop)
+        self._kernel = KernelEvents(has_gpus=plan.gpus_per_node > 0)
+        self._stall: StallDetector | None = None
+        self._outputs: list[OutputReader] = []
         self._state: State = "preparing"
         self._born = time.monotonic()
         self._launched: float | None = None
@@ -70,9 +70,9 @@ class Supervisor:
 
     def run(self) -> State:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: self._alarm.ring("signalled", f"Node {self._node} was told to stop."))
-        signal.signal(signal.SIGCHLD, lambda *_: self._alarm.wake())
-        threading.Thread(target=fence, args=(self._plan, self._alarm), daemon=True).start()
+            signal.signal(number, lambda *_: self._stop.set("signalled", f"Node {self._node} was told to stop."))
+        signal.signal(signal.SIGCHLD, lambda *_: self._stop.wake())
+        threading.Thread(target=fence, args=(self._plan, self._stop), daemon=True).start()
         try:
             self._prepare()
             self._train(self._meet())
@@ -80,12 +80,12 @@ class Supervisor:
         except _Ended:
             pass
         except CannotStart as error:
-            self._alarm.ring("bad_spec", str(error))
+            self._stop.set("bad_spec", str(error))
         except OSError as error:
-            self._alarm.ring("agent_failed", f"Node {self._node} could not run the job: {error}")
+            self._stop.set("agent_failed", f"Node {self._node} could not run the job: {error}")
         except Exception:
-            self._alarm.ring("agent_failed", "The agent failed.", tail=self._crash_lines())
-        self._stop()
+            self._stop.set("agent_failed", "The agent failed.", tail=self._crash_lines())
+        self._stop_ranks()
         return self._finish(succeeded=False)
 
     def _prepare(self) -> None:
@@ -105,55 +105,55 @@ class Supervisor:
         reader.start()
         if not self._wait(lambda: setup.returncode is not None, self._plan.start_timeout):
             message = f"setup took longer than start_timeout ({self._plan.start_timeout:g} s)."
-            self._alarm.ring("timeout", message, tail=output.tail())
+            self._stop.set("timeout", message, tail=output.tail())
         elif setup.returncode:
             processes.kill_descendants()
             output.drain()
-            self._alarm.ring_for_exit("setup_failed", "setup", setup.returncode, output.tail())
+            self._stop.set_for_exit("setup_failed", "setup", setup.returncode, output.tail())
         else:
             reader.join(timeout=5)  # a setup that calls `exit 0` leaves nothing to read
             if any(left):
                 self._workspace.env = json.loads(left[0])
 
-    def _meet(self) -> Meeting:
+    def _meet(self) -> Rendezvous:
         """Wait until every node is ready. Only then does node 0 choose a port, so that it is still free."""
         self._workspace.program()  # a missing script is better found before the wait than after it
         self.agree("ready", None, self._plan.join_timeout)
-        checkpoint = Resumption(self._plan, self._node, self._shelf, self, self._journal.say).choose()
+        checkpoint = CheckpointChooser(self._plan, self._node, self._directory, self, self._journal.say).choose()
         self._workspace.resume_from(checkpoint)
-        self.do(lambda: self._keeper.prepare(checkpoint))
+        self.do(lambda: self._tracker.prepare(checkpoint))
         own = self._plan.env
         port = None if self._node else int(own.get("MASTER_PORT") or self._plan.master_port or network.free_port())
         port = self.agree("port", port)[0]
-        return Meeting(self._node, own.get("MASTER_ADDR") or self._link.leader_address, port)
+        return Rendezvous(self._node, own.get("MASTER_ADDR") or self._link.leader_address, port)
 
-    def _train(self, meeting: Meeting) -> None:
+    def _train(self, rendezvous: Rendezvous) -> None:
         workspace = self._workspace
-        workspace.meet(meeting, self._link.own_address)
+        workspace.meet(rendezvous, self._link.own_address)
         order = functools.partial(workspace.order, workspace.program())
         workspace.env["ZERNEL_SOCKET"] = self._ranks.listen(order, self._plan.held_fds)
         if limit := self._plan.stall_timeout:
             look = functools.partial(stacks.collect, workspace.ask_for_stacks(), self._node)
-            self._stall = StallWatch(limit, self._node, self._link, self._progress, self._alarm, look)
-        launcher, output = self._start(workspace.launch_command(meeting), "launcher")
+            self._stall = StallDetector(limit, self._node, self._link, self._progress, self._stop, look)
+        launcher, output = self._start(workspace.launch_command(rendezvous), "launcher")
         self._state, self._launched = "running", time.monotonic()
-        self._keeper.start()
+        self._tracker.start()
 
         expected = self._plan.procs_per_node if LAUNCHERS[self._plan.launcher].module else 1
         self._wait(lambda: self._ranks.succeeded(expected) or launcher.returncode is not None)
         if not self._ranks.succeeded(expected):
-            output.drain(patience=1)
-            self._alarm.ring_for_exit("launcher_failed", self._plan.launcher, launcher.returncode, output.tail())
+            output.drain(timeout=1)
+            self._stop.set_for_exit("launcher_failed", self._plan.launcher, launcher.returncode, output.tail())
         self._ranks.catch_up()
         self._progress.conclude()
         self.agree("done", None)
         self._linger()
 
-    def _stop(self) -> None:
-        assert self._alarm.ending
-        self._link.stop(self._alarm.ending)
+    def _stop_ranks(self) -> None:
+        assert self._stop.ending
+        self._link.stop(self._stop.ending)
         self._state = "stopping"
-        self._journal.say(f"Stopping. {self._alarm.ending['message']}")
+        self._journal.say(f"Stopping. {self._stop.ending['message']}")
         self._ranks.signal(signal.SIGTERM)
         self._ranks.signal(signal.SIGCONT)
         self._linger()
@@ -165,7 +165,7 @@ class Supervisor:
             if time.monotonic() >= limit:
                 return self._journal.say(f"Killing what is left after stop_grace ({self._plan.stop_grace:g} s).")
             self._tick()
-            self._alarm.sleep(TICK)
+            self._stop.sleep(TICK)
         return None
 
     def _finish(self, *, succeeded: bool) -> State:
@@ -174,8 +174,8 @@ class Supervisor:
         self._ranks.drain()
         for output in self._outputs:
             output.drain()
-        self._keeper.close(succeeded=succeeded, patience=LAST_SEARCH[succeeded])
-        ending = self._alarm.ending
+        self._tracker.close(succeeded=succeeded, timeout=LAST_SEARCH[succeeded])
+        ending = self._stop.ending
         if succeeded:
             self._state = "succeeded"
         else:
@@ -195,16 +195,16 @@ class Supervisor:
                 self._journal.say(f"WARNING: the result of rank {number} is left out: {error}")
         return None
 
-    def _start(self, command: list[str], name: str, **options: Any) -> tuple[Any, Output]:
+    def _start(self, command: list[str], name: str, **options: Any) -> tuple[Any, OutputReader]:
         workspace = self._workspace
         process, pipe = self._children.start(command, cwd=workspace.directory, env=workspace.env, **options)
-        self._outputs.append(Output(pipe, f"{name} {self._node}", self._journal, self._progress.saw_setup))
+        self._outputs.append(OutputReader(pipe, f"{name} {self._node}", self._journal, self._progress.saw_setup))
         return process, self._outputs[-1]
 
     def do(self, work: Callable[[], T]) -> T:
         """Wait for work that a slow disk may hold up, and meanwhile keep every limit."""
         job = ThreadPoolExecutor(1).submit(work)
-        job.add_done_callback(lambda _: self._alarm.wake())
+        job.add_done_callback(lambda _: self._stop.wake())
         self._wait(job.done)
         return job.result()
 
@@ -214,7 +214,7 @@ class Supervisor:
         self._link.offer(name, value)
         try:
             if not self._wait(lambda: bool(self._link.agreed(name)), limit):
-                self._alarm.ring("join_timeout", f"Node {self._node} gave up waiting for {self._link.missing(name)}.")
+                self._stop.set("join_timeout", f"Node {self._node} gave up waiting for {self._link.missing(name)}.")
                 raise _Ended
         except _Ended:
             if not self._link.agreed(name):  # a peer that has its answer may leave at once
@@ -227,23 +227,23 @@ class Supervisor:
         while True:
             self._tick()
             self._check_limits()
-            if self._alarm.ending:
+            if self._stop.ending:
                 raise _Ended
             if condition():
                 return True
             if limit is not None and time.monotonic() - began >= limit:
                 return False
-            self._alarm.sleep(TICK)
+            self._stop.sleep(TICK)
 
     def _check_limits(self) -> None:
         plan = self._plan
         if plan.stop_file and os.path.exists(plan.stop_file):
-            self._alarm.ring("requested", "The job was asked to stop.")
+            self._stop.set("requested", "The job was asked to stop.")
         if plan.time_left is not None and self._clocks()["age"] >= plan.time_left:
-            self._alarm.ring("timeout", "The task's execution_timeout has passed.")
+            self._stop.set("timeout", "The task's execution_timeout has passed.")
         if plan.run_timeout and self._clocks()["ran"] >= plan.run_timeout:
-            self._alarm.ring("timeout", "The job has used up its run_timeout.")
-        if self._stall and not self._alarm.ending:
+            self._stop.set("timeout", "The job has used up its run_timeout.")
+        if self._stall and not self._stop.ending:
             self._stall.tick()
 
     def _tick(self) -> None:
@@ -258,12 +258,12 @@ class Supervisor:
     def _status(self) -> Status:
         status: Status = {"state": self._state, "node": self._node, "host": socket.gethostname()}
         status.update(self._progress.status())
-        status.update(self._keeper.status())
-        if self._alarm.ending and self._state in ("stopping", "failed", "stopped"):
-            status.update({"ending": self._alarm.ending, "exits": self._ranks.exits()})
+        status.update(self._tracker.status())
+        if self._stop.ending and self._state in ("stopping", "failed", "stopped"):
+            status.update({"ending": self._stop.ending, "exits": self._ranks.exits()})
             status.update(self._kernel.status())
             status["finished"] = self._ranks.finished()
-            if self._stall and self._alarm.ending["reason"] == "stalled":
+            if self._stall and self._stop.ending["reason"] == "stalled":
                 status["stacks"] = self._stall.stacks
         return status
 

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.agent import placeholders
 from airflow_zernel.agent.ending import CannotStart
-from airflow_zernel.agent.launchers import LAUNCHERS, Meeting
+from airflow_zernel.agent.launchers import LAUNCHERS, Rendezvous
 from airflow_zernel.agent.peers import network
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ ZIPAPP = os.path.abspath(sys.argv[0])
 STALE = re.compile(r"PET_.*|MASTER_(ADDR|PORT)|(LOCAL_|NODE_)?RANK|WORLD_SIZE")
 # `conda activate` is a shell function, which only an interactive shell's start-up files define.
 CONDA_HOOK = 'if command -v "${CONDA_EXE:-conda}" >/dev/null; then eval "$("${CONDA_EXE:-conda}" shell.posix hook)"; fi'
-LARGEST_RESULT = 256 * 1024
+MAX_RESULT_BYTES = 256 * 1024
 
 
 class Workspace:
@@ -100,12 +100,12 @@ class Workspace:
         self.env["ZERNEL_STACKS"] = str(self._folder / "stacks")
         return self.env["ZERNEL_STACKS"]
 
-    def meet(self, meeting: Meeting, own_address: str) -> None:
+    def meet(self, rendezvous: Rendezvous, own_address: str) -> None:
         """Tell the ranks, or a command that launches its own, where the others are. The user's settings win."""
         plan = self._plan
         contact = {
-            "MASTER_ADDR": meeting.address,
-            "MASTER_PORT": str(meeting.port),
+            "MASTER_ADDR": rendezvous.address,
+            "MASTER_PORT": str(rendezvous.port),
             **{name: self.env[name] for name in ("NNODES", "NODE_RANK", "NPROC_PER_NODE")},
         }
         self.env.update({**contact, **plan.node_env})
@@ -119,12 +119,12 @@ class Workspace:
         if interface and plan.nodes > 1:
             self.env.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # without "=", NCCL takes it for a prefix
 
-    def launch_command(self, meeting: Meeting) -> list[str]:
+    def launch_command(self, rendezvous: Rendezvous) -> list[str]:
         launcher = LAUNCHERS[self._plan.launcher]
         if launcher.module is None:
             return [sys.executable, ZIPAPP, "rank"]
         # With the environment that `setup` left, which may say where a launcher keeps its settings.
-        flags = [*launcher.flags(replace(self._plan, env=self.env), meeting), *self._plan.launcher_args]
+        flags = [*launcher.flags(replace(self._plan, env=self.env), rendezvous), *self._plan.launcher_args]
         return [self._python(), "-m", launcher.module, *flags, ZIPAPP, "rank"]
 
     def program(self) -> list[str]:
@@ -152,8 +152,8 @@ class Workspace:
         file = self._result_file(rank)
         if not file.exists():
             return None
-        if file.stat().st_size > LARGEST_RESULT:
-            raise ValueError(f"it passes {LARGEST_RESULT // 1024} KiB. Save it as a file, and return the path")
+        if file.stat().st_size > MAX_RESULT_BYTES:
+            raise ValueError(f"it passes {MAX_RESULT_BYTES // 1024} KiB. Save it as a file, and return the path")
         try:
             return json.loads(file.read_bytes())
         except ValueError as error:

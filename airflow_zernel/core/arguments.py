@@ -249,7 +249,7 @@ def _check_lengths(spec: Spec) -> None:
 def _check_launcher(spec: Spec) -> None:
     if spec.launcher_name not in LAUNCHERS:
         raise BadSpec(f"launcher: should be one of auto, {', '.join(LAUNCHERS)} (got {spec.launcher!r}).")
-    if problem := LAUNCHERS[spec.launcher_name].objection(spec.launcher_args):
+    if problem := LAUNCHERS[spec.launcher_name].check_arguments(spec.launcher_args):
         raise BadSpec(f"launcher_args: {problem}")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from airflow_zernel import ZernelTrainOperator, targets
-from airflow_zernel.agent.checkpoints.shelf import Shelf
+from airflow_zernel.agent.checkpoints.shelf import CheckpointDir
 from airflow_zernel.backends.kubernetes import names
 from airflow_zernel.backends.kubernetes.watching import phases
 from airflow_zernel.core.record import Record
@@ -106,4 +106,4 @@ def test_a_diagnosis_has_its_keys(runner, site):
 def test_a_declared_checkpoint_is_still_known(tmp_path):
     (tmp_path / ".zernel").mkdir()
     shutil.copy(V1 / "declared-0.json", tmp_path / ".zernel")
-    assert Shelf(str(tmp_path), 0).declarations() == json.loads((V1 / "declared-0.json").read_text())
+    assert CheckpointDir(str(tmp_path), 0).declarations() == json.loads((V1 / "declared-0.json").read_text())

@@ -76,13 +76,13 @@ def test_the_readme_leads_to_every_page():
         ("A manifest or", f"nested {documents.MAX_DEPTH} deep"),
         ("Hosts in a pool", f"{hostfile.MOST_HOSTS:,}"),
         ("`signatures_file`", f"{signatures.MAX_FILE_BYTES >> 10} KiB"),
-        ("`result`", f"{workspace.LARGEST_RESULT >> 10} KiB"),
-        ("Metrics", f"{progress.MOST_METRICS} names"),
-        ("A line of output", f"{output.LONGEST_LINE:,} characters"),
+        ("`result`", f"{workspace.MAX_RESULT_BYTES >> 10} KiB"),
+        ("Metrics", f"{progress.MAX_METRICS} names"),
+        ("A line of output", f"{output.MAX_LINE_LENGTH:,} characters"),
         ("The live log", f"{relay.CHARACTERS_PER_SECOND:,} characters"),
         ("Output that waits", f"{archive.UNSAVED_BYTES >> 20} MiB"),
         ("A diagnosis", f"{diagnosis.MAX_MESSAGE_LENGTH:,} characters"),
-        ("The search for checkpoints", f"{layouts.DEEPEST} folders deep, and {layouts.MOST_ENTRIES:,} entries"),
+        ("The search for checkpoints", f"{layouts.MAX_DEPTH} folders deep, and {layouts.MAX_ENTRIES:,} entries"),
     ],
 )
 def test_the_page_of_limits_has_the_figures_of_the_code(what, figure):

@@ -27,7 +27,7 @@ def declare(path: str) -> Declaration:
     return {"path": path, "written": newest, "size": sum(file.st_size for file in files)}
 
 
-def still_holds(declaration: Declaration) -> bool:
+def is_unchanged(declaration: Declaration) -> bool:
     """Files may have been added since, but none changed or taken away."""
     sizes = [file.st_size for file in _files(declaration["path"]) if file.st_mtime_ns <= declaration["written"]]
     return bool(sizes) and sum(sizes) == declaration["size"]

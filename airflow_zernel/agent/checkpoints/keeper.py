@@ -17,24 +17,24 @@ if TYPE_CHECKING:
 
     from airflow_zernel.agent.checkpoints.declarations import Declaration
     from airflow_zernel.agent.checkpoints.layouts import Checkpoint
-    from airflow_zernel.agent.checkpoints.shelf import Shelf
+    from airflow_zernel.agent.checkpoints.shelf import CheckpointDir
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.protocol import Status
 
-SHORTEST_PAUSE = 1.0
+MIN_PAUSE = 1.0
 PAUSE_FACTOR = 20  # a large or slow folder is searched less often
 # A file with such a name is followed by another, and not overwritten.
 NUMBERED = re.compile(r"(?i)(^|[\W_]|step|epoch|iter)\d+(?![a-z\d])")
 
 
-class Keeper:
+class CheckpointTracker:
     """Every node notes what its ranks declare. Node 0 also searches the folder."""
 
-    def __init__(self, plan: Plan, node: int, shelf: Shelf | None, say: Callable[[str], None]) -> None:
-        self._plan, self._node, self._shelf, self._say = plan, node, shelf, say
+    def __init__(self, plan: Plan, node: int, directory: CheckpointDir | None, say: Callable[[str], None]) -> None:
+        self._plan, self._node, self._directory, self._say = plan, node, directory, say
         self._status: Status = {}
         self._inbox: queue.SimpleQueue[Declaration | bool] = queue.SimpleQueue()  # a bool: the end, and if a success
-        self._thread = threading.Thread(target=self._follow, args=(shelf,), daemon=True)
+        self._thread = threading.Thread(target=self._follow, args=(directory,), daemon=True)
         self._launched = 0.0
         self._has_declared = False
         self._written: dict[Path, int] = {}  # each checkpoint as it was last dealt with
@@ -49,17 +49,17 @@ class Keeper:
         """Before the ranks start: what is in the folder now is not theirs."""
         if resumed_from:
             self._status = {"checkpoint": resumed_from, "resumed_from": resumed_from}
-        if self._shelf and self._node == 0:
-            self._take_stock(self._shelf, resumed_from)
+        if self._directory and self._node == 0:
+            self._take_stock(self._directory, resumed_from)
 
     def start(self) -> None:
         self._launched = time.monotonic()
-        if self._shelf:
+        if self._directory:
             self._thread.start()
 
     def declared(self, declaration: Declaration) -> None:
         path = declaration["path"]
-        if self._shelf and not is_url(path):
+        if self._directory and not is_url(path):
             if not declaration["written"]:
                 self._warn("declared", f"training.checkpoint() was given {path}, where there is no file. Save first.")
                 return
@@ -67,20 +67,20 @@ class Keeper:
         self._has_declared = True
         self._note(path)
 
-    def close(self, *, succeeded: bool, patience: float) -> None:
+    def close(self, *, succeeded: bool, timeout: float) -> None:
         if self._thread.is_alive():
             self._inbox.put(succeeded)
-            self._thread.join(patience)
+            self._thread.join(timeout)
 
-    def _take_stock(self, shelf: Shelf, resumed_from: str | None) -> None:
-        found = shelf.checkpoints()
+    def _take_stock(self, directory: CheckpointDir, resumed_from: str | None) -> None:
+        found = directory.checkpoints()
         with contextlib.suppress(OSError):  # `_follow` warns of a folder that it cannot work with
-            shelf.spares.drop_all_but(checkpoint.path for checkpoint in found)
+            directory.backups.drop_all_but(checkpoint.path for checkpoint in found)
         for checkpoint in found:
             if self._may_be_overwritten(checkpoint) and str(checkpoint.path) == resumed_from:
                 self._exposed = checkpoint.path
 
-    def _follow(self, shelf: Shelf) -> None:
+    def _follow(self, directory: CheckpointDir) -> None:
         search_at = 0.0
         while True:
             try:
@@ -89,39 +89,39 @@ class Keeper:
                 news = None
             try:
                 if isinstance(news, dict):
-                    shelf.declare(news)
+                    directory.declare(news)
                 if isinstance(news, bool):
-                    return self._close(shelf, succeeded=news)
+                    return self._close(directory, succeeded=news)
                 if (began := time.monotonic()) >= search_at:
-                    search_at = began + SHORTEST_PAUSE
-                    newest = self._search(shelf)
+                    search_at = began + MIN_PAUSE
+                    newest = self._search(directory)
                     search_at = max(search_at, began + PAUSE_FACTOR * (time.monotonic() - began))
                     if newest and self._may_be_overwritten(newest):
                         self._exposed = newest.path
                     elif newest:
-                        shelf.spares.drop(newest.path)
-                self._keep_spare(shelf)
+                        directory.backups.drop(newest.path)
+                self._back_up(directory)
             except OSError as error:
                 self._warn("notes", f"cannot keep notes in checkpoint_dir, so a later start may choose badly: {error}")
                 if isinstance(news, bool):
                     return None
 
-    def _close(self, shelf: Shelf, *, succeeded: bool) -> None:
-        self._search(shelf)
+    def _close(self, directory: CheckpointDir, *, succeeded: bool) -> None:
+        self._search(directory)
         if not succeeded:
             return
-        if not shelf.is_empty():
-            shelf.finish()  # on every node, since each may have a disk of its own
+        if not directory.is_empty():
+            directory.finish()  # on every node, since each may have a disk of its own
         elif self._node == 0 and not is_url(self._status.get("checkpoint", "")):
             self._say(
-                f"WARNING: the job succeeded, but left checkpoint_dir ({shelf.folder}) empty. A model that it saved in "
-                "its working directory is about to be cleaned up. Tell the script where to save, with "
+                f"WARNING: the job succeeded, but left checkpoint_dir ({directory.folder}) empty. A model that it "
+                "saved in its working directory is about to be cleaned up. Tell the script where to save, with "
                 '"{checkpoint_dir}" in args.'
             )
 
-    def _search(self, shelf: Shelf) -> Checkpoint | None:
+    def _search(self, directory: CheckpointDir) -> Checkpoint | None:
         """Return the newest whole checkpoint, if it is news."""
-        for checkpoint in shelf.checkpoints() if self._node == 0 else ():
+        for checkpoint in directory.checkpoints() if self._node == 0 else ():
             if self._written.get(checkpoint.path) == checkpoint.written:
                 if str(checkpoint.path) == self._status.get("checkpoint"):
                     break
@@ -140,11 +140,11 @@ class Keeper:
         self._inodes[path] = path.stat().st_ino
         return not NUMBERED.search(path.name) if earlier is None else earlier == self._inodes[path]
 
-    def _keep_spare(self, shelf: Shelf) -> None:
+    def _back_up(self, directory: CheckpointDir) -> None:
         """A declaration, or the job's end, does not wait for the copy."""
         file = self._exposed
         try:
-            if file and not shelf.spares.keep(file, has_time=self._inbox.empty):
+            if file and not directory.backups.keep(file, has_time=self._inbox.empty):
                 return
         except FileNotFoundError:  # the script has deleted it
             pass

@@ -18,8 +18,8 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterator
 
-DEEPEST, MOST_ENTRIES = 6, 50_000
-LARGEST_HEADER = 100_000_000  # the limit of the safetensors format
+MAX_DEPTH, MAX_ENTRIES = 6, 50_000
+MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 TORCH_FILE = re.compile(r".*\.(pt|pth|ckpt|bin|tar|torch|pkl)([.\-_]?\d+)?")
 DRAFT = re.compile(r"^(\.|tmp[._-])|[._-](tmp|temp|part|partial|incomplete)(\.[a-z]+)?$")
 # Of use only together with the files beside them.
@@ -46,7 +46,7 @@ class Checkpoint(NamedTuple):
 def find(root: Path) -> list[Checkpoint]:
     """All that look like checkpoints, whole or not."""
     found, folders, entries = [], deque([(root, 0)]), 0
-    while folders and entries < MOST_ENTRIES:
+    while folders and entries < MAX_ENTRIES:
         folder, depth = folders.popleft()
         with contextlib.suppress(OSError):  # a script may be deleting old ones
             if checkpoint := recognise(folder):
@@ -57,7 +57,7 @@ def find(root: Path) -> list[Checkpoint]:
                 if DRAFT.search(entry.name):
                     continue
                 if entry.is_dir(follow_symlinks=False):
-                    if depth < DEEPEST:
+                    if depth < MAX_DEPTH:
                         folders.append((Path(entry), depth + 1))
                 elif ("." not in entry.name or TORCH_FILE.fullmatch(entry.name)) and not PART.fullmatch(entry.name):
                     with contextlib.suppress(OSError):
@@ -123,7 +123,7 @@ def _is_whole_safetensors(path: Path) -> bool:
     """Its header's length comes first, and the header says where each tensor ends."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), LARGEST_HEADER)))
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), MAX_HEADER_BYTES)))
         ends = (tensor["data_offsets"][1] for name, tensor in header.items() if name != "__metadata__")
         return bool(file.tell() + max(ends, default=0) <= size)
 

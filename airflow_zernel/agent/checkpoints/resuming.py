@@ -15,15 +15,15 @@ from airflow_zernel.agent.ending import CannotStart
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from airflow_zernel.agent.checkpoints.shelf import Shelf
+    from airflow_zernel.agent.checkpoints.shelf import CheckpointDir
     from airflow_zernel.agent.plan import Plan
 
 T = TypeVar("T")
 CANDIDATES = 3  # on separate disks, the nodes may differ in how far they got with the newest
-VISIBILITY_PATIENCE = 3.0  # a network file system may take a moment to show a new file
+VISIBILITY_TIMEOUT = 3.0  # a network file system may take a moment to show a new file
 
 
-class Team(Protocol):
+class Coordinator(Protocol):
     def agree(self, name: str, value: Any) -> list[Any]:
         """Offer a value to the other nodes, and wait for all of theirs."""
 
@@ -31,20 +31,27 @@ class Team(Protocol):
         """Wait for work that a slow disk may hold up."""
 
 
-class Resumption:
-    def __init__(self, plan: Plan, node: int, shelf: Shelf | None, team: Team, say: Callable[[str], None]) -> None:
-        self._plan, self._node, self._shelf, self._team = plan, node, shelf, team
+class CheckpointChooser:
+    def __init__(
+        self,
+        plan: Plan,
+        node: int,
+        directory: CheckpointDir | None,
+        coordinator: Coordinator,
+        say: Callable[[str], None],
+    ) -> None:
+        self._plan, self._node, self._directory, self._coordinator = plan, node, directory, coordinator
         self._say = say if node == 0 else lambda text: None
 
     def choose(self) -> str | None:
-        plan, shelf = self._plan, self._shelf
-        shared = shelf is not None and self._prepare(shelf)
+        plan, directory = self._plan, self._directory
+        shared = directory is not None and self._prepare(directory)
         if plan.resume == "never":
             chosen, why = None, 'resume is "never"'
         elif plan.checkpoint_dir and plan.checkpoint and is_url(plan.checkpoint):
             chosen, why = plan.checkpoint, ""
-        elif shelf:
-            chosen, why = self._choose_from(shelf, shared), f"there is no whole checkpoint in {shelf.folder}"
+        elif directory:
+            chosen, why = self._choose_from(directory, shared), f"there is no whole checkpoint in {directory.folder}"
         else:
             chosen, why = None, "the script has declared no checkpoint" if plan.checkpoint_dir else "no checkpoint_dir"
         if chosen and self._is_told:
@@ -63,14 +70,14 @@ class Resumption:
         texts = [*plan.args, *(plan.command or ()), *plan.env.values(), *plan.files.values()]
         return bool(plan.resume_args) or any("{checkpoint}" in text for text in texts)
 
-    def _prepare(self, shelf: Shelf) -> bool:
+    def _prepare(self, directory: CheckpointDir) -> bool:
         """Make the folder, and return whether it is the same one on every node."""
-        probe = shelf.folder / f".zernel-{self._plan.job}-{self._plan.generation}"
+        probe = directory.folder / f".zernel-{self._plan.job}-{self._plan.generation}"
         leads = self._node == 0 and self._plan.nodes > 1
         try:
-            self._team.do(lambda: _make(shelf.folder, probe if leads else None))
-            self._team.agree("probe", None)
-            seen = self._team.agree("shared", self._node == 0 or self._team.do(lambda: _appears(probe)))
+            self._coordinator.do(lambda: _make(directory.folder, probe if leads else None))
+            self._coordinator.agree("probe", None)
+            seen = self._coordinator.agree("shared", self._node == 0 or self._coordinator.do(lambda: _appears(probe)))
         finally:
             if leads:
                 with contextlib.suppress(OSError):
@@ -78,19 +85,19 @@ class Resumption:
         if not all(seen):
             self._say(
                 f"WARNING: checkpoint_dir is not on a shared disk: node {seen.index(False)} does not see node 0's "
-                f"{shelf.folder}. A restart can resume only if every node saves the same checkpoint."
+                f"{directory.folder}. A restart can resume only if every node saves the same checkpoint."
             )
         return all(seen)
 
-    def _choose_from(self, shelf: Shelf, shared: bool) -> str | None:
+    def _choose_from(self, directory: CheckpointDir, shared: bool) -> str | None:
         if shared:
-            paths = self._team.do(lambda: self._whole(shelf, 1)) if self._node == 0 else []
-            paths = self._team.agree("candidates", paths)[0]
-            own = self._team.do(lambda: {path: "" for path in paths if _appears(Path(path))})
+            paths = self._coordinator.do(lambda: self._whole(directory, 1)) if self._node == 0 else []
+            paths = self._coordinator.agree("candidates", paths)[0]
+            own = self._coordinator.do(lambda: {path: "" for path in paths if _appears(Path(path))})
         else:
-            paths = self._team.do(lambda: self._whole(shelf, CANDIDATES))
-            own = self._team.do(lambda: {path: fingerprint(Path(path)) for path in paths})
-        held = self._team.agree("held", [own, bool(own and self._team.do(shelf.declarations))])
+            paths = self._coordinator.do(lambda: self._whole(directory, CANDIDATES))
+            own = self._coordinator.do(lambda: {path: fingerprint(Path(path)) for path in paths})
+        held = self._coordinator.agree("held", [own, bool(own and self._coordinator.do(directory.declarations))])
         offers: list[dict[str, str]] = [offer for offer, _ in held]
         for path, content in offers[0].items():
             if all(offer.get(path) == content for offer in offers):
@@ -99,15 +106,15 @@ class Resumption:
             self._object(next(path for offer in offers for path in offer), declared=any(each for _, each in held))
         return None
 
-    def _whole(self, shelf: Shelf, count: int) -> list[str]:
-        since = shelf.finished_at() if self._plan.resume == "auto" else 0
+    def _whole(self, directory: CheckpointDir, count: int) -> list[str]:
+        since = directory.finished_at() if self._plan.resume == "auto" else 0
         whole: list[str] = []
-        for checkpoint in shelf.checkpoints(since):
+        for checkpoint in directory.checkpoints(since):
             if not checkpoint.is_whole():
-                if not shelf.spares.has(checkpoint.path):
+                if not directory.backups.has(checkpoint.path):
                     self._say(f"WARNING: passing over {checkpoint.path}, which is only half written.")
                     continue
-                shelf.spares.restore(checkpoint.path)
+                directory.backups.restore(checkpoint.path)
                 self._say(f"WARNING: {checkpoint.path} was only half overwritten. Its last whole version is back.")
             whole.append(str(checkpoint.path))
             if len(whole) == count:
@@ -137,7 +144,7 @@ def _make(folder: Path, probe: Path | None) -> None:
 
 
 def _appears(path: Path) -> bool:
-    limit = time.monotonic() + VISIBILITY_PATIENCE
+    limit = time.monotonic() + VISIBILITY_TIMEOUT
     while True:
         with contextlib.suppress(OSError):
             if path.name in os.listdir(path.parent):  # unlike a look-up, a listing is not answered from NFS's cache

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from airflow_zernel.agent.checkpoints import declarations, layouts
 from airflow_zernel.agent.checkpoints.layouts import Checkpoint
-from airflow_zernel.agent.checkpoints.spares import Spares
+from airflow_zernel.agent.checkpoints.spares import Backups
 
 if TYPE_CHECKING:
     from airflow_zernel.agent.checkpoints.declarations import Declaration
@@ -20,13 +20,13 @@ KEPT_DECLARATIONS = 20
 BEST = re.compile(r"(?i)(?<![a-z])best")
 
 
-class Shelf:
+class CheckpointDir:
     def __init__(self, folder: str, node: int) -> None:
         self.folder = Path(folder)
         self._notes = self.folder / ".zernel"
         self._declared = self._notes / f"declared-{node}.json"
         self._finished = self._notes / "finished"
-        self.spares = Spares(self._notes / "spares")
+        self.backups = Backups(self._notes / "spares")
 
     def checkpoints(self, since: int = 0) -> list[Checkpoint]:
         """Those written after `since`, whole or not, in the order in which to try them.
@@ -65,7 +65,7 @@ class Shelf:
     def finish(self) -> None:
         self._notes.mkdir(exist_ok=True)
         self._finished.write_text('Training succeeded here. resume="auto" ignores checkpoints older than this file.\n')
-        self.spares.clear()
+        self.backups.clear()
 
 
 def fingerprint(path: Path) -> str:
@@ -85,7 +85,7 @@ def _as_checkpoint(declaration: Declaration) -> Checkpoint:
     path = Path(declaration["path"])
     if declarations.is_url(declaration["path"]) or not path.exists():
         return Checkpoint(path, 0, lambda _: False)
-    if declarations.still_holds(declaration):
+    if declarations.is_unchanged(declaration):
         return Checkpoint(path, declaration["written"], lambda _: True)
     with contextlib.suppress(OSError):
         if checkpoint := layouts.recognise(path):

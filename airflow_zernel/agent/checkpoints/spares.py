@@ -17,13 +17,13 @@ BLOCK = 8 * 2**20
 ROOM_FACTOR = 3  # for the new copy beside the old one, and so as not to be what fills the disk
 
 
-class Spares:
+class Backups:
     def __init__(self, folder: Path) -> None:
         self._folder, self._draft = folder, folder / ".draft"
 
     def has(self, file: Path) -> bool:
         """A power cut can damage the copy too."""
-        return _is_whole(self._spare(file))
+        return _is_whole(self._backup_of(file))
 
     def keep(self, file: Path, has_time: Callable[[], bool]) -> bool:
         """Return False if it broke off for want of time. A large copy takes minutes."""
@@ -40,7 +40,7 @@ class Spares:
                         return False
                     copy.write(block)
             if file.stat().st_mtime_ns == before.st_mtime_ns and _is_whole(self._draft):
-                self._draft.replace(self._spare(file))
+                self._draft.replace(self._backup_of(file))
         finally:
             self._draft.unlink(missing_ok=True)
         return True
@@ -48,20 +48,20 @@ class Spares:
     def restore(self, file: Path) -> None:
         """In place, since the script may look for the file by itself. What was there is kept, in case we misjudge."""
         shutil.copyfile(file, self._folder / f".half-written-{file.name}")
-        shutil.copyfile(self._spare(file), file)
+        shutil.copyfile(self._backup_of(file), file)
 
     def drop(self, file: Path) -> None:
-        self._spare(file).unlink(missing_ok=True)
+        self._backup_of(file).unlink(missing_ok=True)
 
     def drop_all_but(self, files: Iterable[Path]) -> None:
         """Whoever deletes a checkpoint does not want it back."""
-        for spare in set(self._folder.glob("[!.]*")) - set(map(self._spare, files)):
+        for spare in set(self._folder.glob("[!.]*")) - set(map(self._backup_of, files)):
             spare.unlink()
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def _spare(self, file: Path) -> Path:
+    def _backup_of(self, file: Path) -> Path:
         return self._folder / hashlib.sha256(os.fsencode(file)).hexdigest()[:16]
 
 

@@ -17,7 +17,7 @@ from airflow_zernel.agent.peers import network
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from airflow_zernel.agent.ending import Alarm
+    from airflow_zernel.agent.ending import StopSignal
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.protocol import Ending
 
@@ -32,12 +32,12 @@ def _in_background(work: Callable[..., None], *arguments: Any) -> threading.Thre
     return thread
 
 
-class Link:
+class PeerLink:
     """Each node `offer`s a value under a name. When all have, every node gets all of the values."""
 
-    def __init__(self, plan: Plan, node: int, token: str, alarm: Alarm) -> None:
+    def __init__(self, plan: Plan, node: int, token: str, stop: StopSignal) -> None:
         self.own_address = self.leader_address = "127.0.0.1"  # as the link really runs
-        self._plan, self._node, self._token, self._alarm = plan, node, token, alarm
+        self._plan, self._node, self._token, self._stop = plan, node, token, stop
         self.size = plan.nodes
         self.shared: dict[int, Any] = {}  # the newest value that each neighbour has shared
         self._last_shared: Any = None
@@ -117,7 +117,7 @@ class Link:
         channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with self._lock:
             if peer in self._peers:  # a replaced pod: its generation is over
-                return self._alarm.ring("peer_lost", f"Node {peer} started a second time.", peer=peer)
+                return self._stop.set("peer_lost", f"Node {peer} started a second time.", peer=peer)
             if self._node or not self._peers:
                 self.own_address = network.plain(channel.socket.getsockname()[0])
                 self.leader_address = channel.socket.getpeername()[0] if self._node else self.own_address
@@ -130,7 +130,7 @@ class Link:
             how = "closed its link"
         except socket.timeout:
             how = f"was silent for {self._plan.lost_after:g} s"
-        return self._alarm.ring("peer_lost", f"Node {peer} {how}.", peer=peer)
+        return self._stop.set("peer_lost", f"Node {peer} {how}.", peer=peer)
 
     def _handle(self, peer: int, message: dict[str, Any]) -> None:
         if message["type"] == "offer":
@@ -141,8 +141,8 @@ class Link:
             self.shared = {**self.shared, peer: message["value"]}
             return
         elif message["type"] == "stop":
-            self._alarm.relay(message["ending"])
-        self._alarm.wake()
+            self._stop.relay(message["ending"])
+        self._stop.wake()
 
     # Each end proves that it has the token by signing the other's challenge, so the token never travels.
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from airflow_zernel.agent.reporting.journal import Journal
     from airflow_zernel.agent.reporting.redaction import Redactor
 
-LONGEST_LINE = 8192  # characters; a longer line continues on the next
+MAX_LINE_LENGTH = 8192  # characters; a longer line continues on the next
 REDRAW_INTERVAL = 5.0  # seconds between the frames of a progress bar that are kept
 READ_SIZE = 64 * 1024
 TAIL_LINES, TAIL_WIDTH, TAIL_CHARACTERS = 200, 1000, 16_000  # a chain of tracebacks through a framework is long
@@ -41,11 +41,11 @@ class LineSplitter:
             lines += self._thin(drawn + "\r", now)[:-1]
             rest = rest[len(drawn) + 1 :]
         # Enough is held back that no secret is cut in two before it is seen whole.
-        ready = max(len(rest) - self._redactor.longest - 1, 0) // LONGEST_LINE * LONGEST_LINE
+        ready = max(len(rest) - self._redactor.longest - 1, 0) // MAX_LINE_LENGTH * MAX_LINE_LENGTH
         if ready:
             lines.append(rest[:ready])
         self._unfinished = rest[ready:]
-        return [line[at : at + LONGEST_LINE] for line in lines for at in range(0, len(line) or 1, LONGEST_LINE)]
+        return [line[at : at + MAX_LINE_LENGTH] for line in lines for at in range(0, len(line) or 1, MAX_LINE_LENGTH)]
 
     def _thin(self, line: str, now: float) -> list[str]:
         """What a terminal would end up showing, after an occasional frame of what it drew over."""
@@ -58,7 +58,7 @@ class LineSplitter:
         return [frame, shown]
 
 
-class Output:
+class OutputReader:
     """Copies a pipe into the journal until every writer has closed it, and remembers the last lines."""
 
     def __init__(self, pipe: int, tag: str, journal: Journal, saw: Callable[[list[str]], None] | None = None) -> None:
@@ -75,15 +75,15 @@ class Output:
             del lines[0]
         return lines
 
-    def catch_up(self, patience: float = 2) -> None:
+    def catch_up(self, timeout: float = 2) -> None:
         """Wait for what has been written so far. Only one thread at a time may."""
-        limit = time.monotonic() + patience
+        limit = time.monotonic() + timeout
         while self._thread.is_alive() and (self._pending.poll(0) or self._is_copying) and time.monotonic() < limit:
             time.sleep(0.005)
 
-    def drain(self, patience: float = 10) -> None:
+    def drain(self, timeout: float = 10) -> None:
         """Wait for the rest. A writer that is still alive would keep the pipe open for ever, hence the limit."""
-        self._thread.join(patience)
+        self._thread.join(timeout)
 
     def _copy(self, pipe: int, tag: str, journal: Journal, saw: Callable[[list[str]], None] | None) -> None:
         splitter = LineSplitter(journal.redactor)

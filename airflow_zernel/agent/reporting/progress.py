@@ -12,23 +12,23 @@ from airflow_zernel.agent.reporting import reading
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from airflow_zernel.agent.ending import Alarm
+    from airflow_zernel.agent.ending import StopSignal
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.protocol import Status
 
-MOST_METRICS, LONGEST_METRIC = 200, 1000
+MAX_METRICS, MAX_METRIC_LENGTH = 200, 1000
 LOSS = re.compile(r"(?i)((train|training|total|lm)[\W_])*loss([\W_](train|step))?")
 # Mixed precision can overflow for a step or two and recover.
-NAN_PATIENCE = 3
+MAX_NAN_REPORTS = 3
 
 
 class Progress:
-    def __init__(self, plan: Plan, alarm: Alarm, say: Callable[[str], None]) -> None:
-        self._plan, self._alarm, self._say = plan, alarm, say
+    def __init__(self, plan: Plan, stop: StopSignal, say: Callable[[str], None]) -> None:
+        self._plan, self._stop, self._say = plan, stop, say
         # Now, since the node's Python may be too old for one, and an error in a reader's thread would hang its rank.
         self._patterns = {name: re.compile(pattern) for name, pattern in plan.metric_patterns.items()}
         self._lock = threading.Lock()
-        self._readers: dict[int, reading.Reader] = {}
+        self._parsers: dict[int, reading.MetricParser] = {}
         self._steps: dict[int, int] = {}  # by rank
         self._moves = self._prints = 0
         self._metrics: dict[str, tuple[int, Any]] = {}  # the lowest rank that reports each, and its last value
@@ -37,19 +37,19 @@ class Progress:
         self._said: set[str] = set()
 
     @property
-    def pulse(self) -> list[int]:
+    def activity(self) -> list[int]:
         """How often a step has been taken, and how often anything has been said."""
         with self._lock:
-            return [self._moves + sum(reader.evaluated for reader in self._readers.values()), self._prints]
+            return [self._moves + sum(reader.evaluated for reader in self._parsers.values()), self._prints]
 
     def saw(self, rank: int | None, lines: list[str]) -> None:
         """A rank printed something."""
         rank = rank or 0
         with self._lock:
             self._prints += 1
-            if rank not in self._readers:
-                self._readers[rank] = reading.Reader(self._patterns)
-        reader = self._readers[rank]
+            if rank not in self._parsers:
+                self._parsers[rank] = reading.MetricParser(self._patterns)
+        reader = self._parsers[rank]
         self.saw_setup(lines)
         for line in lines:
             if values := reader.read(line):
@@ -89,8 +89,8 @@ class Progress:
                 self._moves += 1
             for name, value in metrics.items():
                 known = self._metrics.get(name)
-                if rank <= known[0] if known else len(self._metrics) < MOST_METRICS:
-                    self._metrics[name] = rank, value if len(repr(value)) <= LONGEST_METRIC else "(too long)"
+                if rank <= known[0] if known else len(self._metrics) < MAX_METRICS:
+                    self._metrics[name] = rank, value if len(repr(value)) <= MAX_METRIC_LENGTH else "(too long)"
         for name in filter(LOSS.fullmatch, metrics):
             self._watch_loss(rank, name, metrics[name], step)
 
@@ -99,16 +99,16 @@ class Progress:
             self._nans.pop((rank, name), None)
             return
         reports = self._nans.setdefault((rank, name), set())
-        if len(reports) < NAN_PATIENCE:
+        if len(reports) < MAX_NAN_REPORTS:
             reports.add(object() if step is None else step)  # a progress bar shows one step many times
-        if len(reports) == NAN_PATIENCE:
+        if len(reports) == MAX_NAN_REPORTS:
             self._diverge(rank, name)
 
     def _diverge(self, rank: int, name: str) -> None:
         when = f", at step {self._steps[rank]}" if rank in self._steps else ""
         message = f"The {name} has become NaN or infinite and stayed so{when}."
         if self._plan.stop_on_nan:
-            self._alarm.ring("diverged", message, rank=rank)
+            self._stop.set("diverged", message, rank=rank)
         else:
             self._warn("", f"{message} Set stop_on_nan=True to have such a job stopped.")
 

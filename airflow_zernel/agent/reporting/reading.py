@@ -33,7 +33,7 @@ def dashboards(line: str) -> dict[str, str]:
     return {name: match[1] for name, pattern in DASHBOARDS.items() if (match := pattern.search(line))}
 
 
-class Reader:
+class MetricParser:
     """Of one rank's lines. The step comes among the metrics, as "step"."""
 
     def __init__(self, patterns: dict[str, re.Pattern[str]]) -> None:

@@ -6,7 +6,7 @@ import json
 from typing import Any
 
 MASK = "***"
-SHORTEST_PIECE = 8  # a shorter line of a many-line secret, such as "}", is no secret by itself
+MIN_PIECE = 8  # a shorter line of a many-line secret, such as "}", is no secret by itself
 
 
 class Redactor:
@@ -31,9 +31,9 @@ class Redactor:
 
 
 def _spellings(secret: str) -> list[str]:
-    """The secret as `print`, `repr`, JSON and a shell's `set` show it. Output is redacted line by line."""
+    """The secret as `print`, `repr`, JSON and a shell's `set` show it. OutputReader is redacted line by line."""
     secret = secret.strip()
     lines = [line.strip() for line in secret.splitlines()]
-    pieces = [line for line in lines if len(lines) == 1 or len(line) >= SHORTEST_PIECE]
+    pieces = [line for line in lines if len(lines) == 1 or len(line) >= MIN_PIECE]
     quoted = [repr(secret)[1:-1], json.dumps(secret)[1:-1], json.dumps(secret, ensure_ascii=False)[1:-1]]
     return [*pieces, *quoted, *(piece.replace("'", "'\\''") for piece in pieces)]

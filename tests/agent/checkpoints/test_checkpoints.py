@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from airflow_zernel.agent.checkpoints.declarations import declare
-from airflow_zernel.agent.checkpoints.shelf import Shelf
+from airflow_zernel.agent.checkpoints.shelf import CheckpointDir
 from tests.support import workspace
 from tests.support.commands import run_command
 
@@ -53,7 +53,7 @@ class Folder:
     """Each file is a second newer than the one before."""
 
     def __init__(self, path, samples):
-        self.path, self.shelf, self._samples, self._time = path, Shelf(str(path), 0), samples, 10**9
+        self.path, self.directory, self._samples, self._time = path, CheckpointDir(str(path), 0), samples, 10**9
 
     def put(self, name, content="whole.pt"):
         file = self.path / name
@@ -81,7 +81,7 @@ class Folder:
 
     @property
     def choice(self):
-        whole = (each.path for each in self.shelf.checkpoints() if each.is_whole())
+        whole = (each.path for each in self.directory.checkpoints() if each.is_whole())
         return next((str(path.relative_to(self.path)) for path in whole), None)
 
 
@@ -133,7 +133,7 @@ def test_a_power_cut_that_spared_the_trainer_s_state_but_not_its_weights_is_noti
 
 
 def test_a_spare_is_whole_or_is_not_there(folder):
-    spares, file = folder.put("last.pt").shelf.spares, folder.path / "last.pt"
+    spares, file = folder.put("last.pt").directory.backups, folder.path / "last.pt"
     assert not spares.keep(file, has_time=lambda: False)
     assert not spares.has(file)
     assert spares.keep(file, has_time=lambda: True)
@@ -152,7 +152,7 @@ def test_a_distributed_checkpoint_is_whole_once_its_metadata_follows_its_shards(
 
 def test_a_declared_checkpoint_wins_until_it_is_changed_or_deleted(folder):
     for step in (1, 2):
-        folder.put(f"{step}/a.npz", b"a").put(f"{step}/b.npz", b"b").shelf.declare(
+        folder.put(f"{step}/a.npz", b"a").put(f"{step}/b.npz", b"b").directory.declare(
             declare(str(folder.path / str(step)))
         )
     assert folder.put("3/rank-0.pt").put("2/evaluation.txt", b"added later").choice == "2"

@@ -5,8 +5,8 @@ import socket
 import pytest
 
 from airflow_zernel.agent.channel import Channel
-from airflow_zernel.agent.ending import Alarm
-from airflow_zernel.agent.peers.link import Link
+from airflow_zernel.agent.ending import StopSignal
+from airflow_zernel.agent.peers.link import PeerLink
 from airflow_zernel.agent.plan import Plan
 from tests.support.waiting import wait_until
 
@@ -15,26 +15,28 @@ class Job:
     def __init__(self, token, nodes=2, address="127.0.0.1", port=0):
         server = socket.create_server((address, port))
         self.token, self.nodes, self.port = token, nodes, server.getsockname()[1]
-        self.leader, self.alarm = self.join(0, link_fd=server.detach())
+        self.leader, self.stop = self.join(0, link_fd=server.detach())
 
     def join(self, node, leader=("127.0.0.1",), **plan):
-        alarm = Alarm(node)
-        link = Link(Plan("job", nodes=self.nodes, leader=leader, link_port=self.port, **plan), node, self.token, alarm)
+        stop = StopSignal(node)
+        link = PeerLink(
+            Plan("job", nodes=self.nodes, leader=leader, link_port=self.port, **plan), node, self.token, stop
+        )
         link.open()
-        return link, alarm
+        return link, stop
 
 
 def test_every_node_gets_every_offer_and_hears_of_a_stop():
     job = Job("token", nodes=3)
-    (one, _), (two, alarm) = job.join(1), job.join(2)
+    (one, _), (two, stop) = job.join(1), job.join(2)
     for link, value in ((two, "c"), (job.leader, "a"), (one, "b")):
         link.offer("letters", value)
     assert wait_until(lambda: two.agreed("letters"), "the answer") == ["a", "b", "c"]
 
     ending = {"reason": "rank_failed", "node": 1, "peer": None, "message": "", "tail": []}
     one.stop(ending)
-    job.leader.stop(wait_until(lambda: job.alarm.ending, "node 0 to hear"))
-    assert wait_until(lambda: alarm.ending, "node 2 to hear") == ending
+    job.leader.stop(wait_until(lambda: job.stop.ending, "node 0 to hear"))
+    assert wait_until(lambda: stop.ending, "node 2 to hear") == ending
 
 
 def test_a_node_passes_over_an_address_where_another_job_answers():
@@ -57,5 +59,5 @@ def test_without_the_token_nobody_joins_or_stops_a_job(proof):
         stranger.send({"node": 1, "proof": signed if proof == "the leader's own" else proof})
         stranger.send({"type": "stop", "ending": {"reason": "requested"}})
         assert stranger.receive() is None
-    assert job.alarm.ending is None
+    assert job.stop.ending is None
     assert job.leader.missing("ready").endswith("node 1 (not connected)")

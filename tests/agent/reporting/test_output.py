@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from airflow_zernel.agent.reporting.journal import VERDICT_BYTES, shorten
-from airflow_zernel.agent.reporting.output import LONGEST_LINE, LineSplitter
+from airflow_zernel.agent.reporting.output import MAX_LINE_LENGTH, LineSplitter
 from airflow_zernel.agent.reporting.redaction import Redactor
 
 
@@ -45,11 +45,11 @@ def test_where_reads_fall_makes_no_difference(text, data):
 
 @pytest.mark.parametrize("offset", range(-12, 3, 2))
 def test_a_secret_is_hidden_wherever_a_long_line_is_cut(offset):
-    before = "." * (LONGEST_LINE + offset)
+    before = "." * (MAX_LINE_LENGTH + offset)
     raw = f"{before}top-secret{before}".encode()
     lines = split(*(raw[at : at + 7] for at in range(0, len(raw), 7)), secrets=["top-secret"])
     assert "".join(lines) == f"{before}***{before}"
-    assert max(map(len, lines)) <= LONGEST_LINE
+    assert max(map(len, lines)) <= MAX_LINE_LENGTH
 
 
 def test_a_verdict_fits_a_termination_message_and_keeps_the_last_line():

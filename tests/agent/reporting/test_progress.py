@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from airflow_zernel.agent.ending import Alarm
+from airflow_zernel.agent.ending import StopSignal
 from airflow_zernel.agent.plan import Plan
 from airflow_zernel.agent.reporting.progress import Progress
 from tests.support.waiting import holds_for, wait_until
@@ -16,10 +16,10 @@ STALL_TIMEOUTS = (3, 15, 75)
 
 
 def watch(lines, **plan):
-    alarm, said = Alarm(0), []
-    progress = Progress(Plan(job="job", **plan), alarm, said.append)
+    stop, said = StopSignal(0), []
+    progress = Progress(Plan(job="job", **plan), stop, said.append)
     progress.saw(0, lines)
-    return progress, alarm, said
+    return progress, stop, said
 
 
 @pytest.mark.parametrize("quote", ["", "'"], ids=["transformers 4", "transformers 5"])
@@ -36,7 +36,7 @@ def test_the_trainer_s_output_needs_no_pattern(quote):
     progress, _, _ = watch([re.sub(r"<([\d.e-]+)>", rf"{quote}\1{quote}", line) for line in lines])
     metrics = {"loss": 0.69, "grad_norm": 1.5, "learning_rate": 4.9e-5, "eval_loss": 0.5, "eval_accuracy": 0.75}
     assert progress.status() == {"step": 12, "metrics": {**metrics, "epoch": 0.12}}
-    assert progress.pulse[0] == 3  # evaluating is progress too
+    assert progress.activity[0] == 3  # evaluating is progress too
 
 
 def test_a_pattern_that_catches_no_number_is_pointed_out_once():
@@ -72,16 +72,16 @@ def test_dashboards_are_noted():
     ],
 )
 def test_only_a_training_loss_that_stays_no_number_has_diverged(name, values, diverges):
-    progress, alarm, _ = watch([], stop_on_nan=True)
+    progress, stop, _ = watch([], stop_on_nan=True)
     for step, value in enumerate(values):
         for _ in range(3):
             progress.told({"rank": 1, "step": step, "metrics": {name: value}})
-    assert bool(alarm.ending) == diverges
+    assert bool(stop.ending) == diverges
 
 
 def test_the_trainer_hides_nan_as_a_loss_of_zero():
-    _, alarm, _ = watch(["{'loss': 0.0, 'grad_norm': nan, 'epoch': 0.1}"] * 3, stop_on_nan=True)
-    assert alarm.ending["reason"] == "diverged"
+    _, stop, _ = watch(["{'loss': 0.0, 'grad_norm': nan, 'epoch': 0.1}"] * 3, stop_on_nan=True)
+    assert stop.ending["reason"] == "diverged"
 
 
 def test_patterns_give_metrics_and_nan_gives_a_warning(runner, site):

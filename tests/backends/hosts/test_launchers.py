@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from airflow_zernel.agent.launchers import LAUNCHERS, Meeting
+from airflow_zernel.agent.launchers import LAUNCHERS, Rendezvous
 from airflow_zernel.agent.plan import Plan
 from airflow_zernel.core.errors import BadSpec
 from tests.support.driving import new_record
@@ -22,7 +22,7 @@ ALL_REDUCE = """
 
 
 def flags(launcher, **plan):
-    return LAUNCHERS[launcher].flags(Plan(job="job", **plan), Meeting(1, "10.0.0.1", 29400))
+    return LAUNCHERS[launcher].flags(Plan(job="job", **plan), Rendezvous(1, "10.0.0.1", 29400))
 
 
 def sums(seen):

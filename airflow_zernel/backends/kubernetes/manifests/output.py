@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
-from airflow_zernel.agent.reporting.output import LONGEST_LINE, TAIL_WIDTH
+from airflow_zernel.agent.reporting.output import MAX_LINE_LENGTH, TAIL_WIDTH
 from airflow_zernel.backends.kubernetes.api.client import Client
 from airflow_zernel.backends.kubernetes.api.logs import LogFollower, LogLine
 from airflow_zernel.backends.kubernetes.api.resources import PODS, Object, dig
@@ -112,7 +112,7 @@ class Output:
             if line.stamp != stamp:
                 stamp, first = line.stamp, number + len(lines)
             position, text = position or f"{stamp} {first} {run}", _shown(line.text)
-            lines += (text[at : at + LONGEST_LINE] for at in range(0, len(text) or 1, LONGEST_LINE))
+            lines += (text[at : at + MAX_LINE_LENGTH] for at in range(0, len(text) or 1, MAX_LINE_LENGTH))
         start = self._start
         await self._put(Lines(start.stream, start.node, number, start.tag, lines, position))
         self._tail.extend(line[:TAIL_WIDTH] for line in lines[max(self._count - number, 0) :][-TAIL_LINES:])
