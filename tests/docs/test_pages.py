@@ -74,7 +74,7 @@ def test_the_readme_leads_to_every_page():
         ("`pod_template`", f"{template.MAX_BYTES >> 10} KiB"),
         ("A manifest or", f"{documents.MAX_SIZE >> 20} MiB, and {documents.MAX_VALUES:,} values"),
         ("A manifest or", f"nested {documents.MAX_DEPTH} deep"),
-        ("Hosts in a pool", f"{hostfile.MOST_HOSTS:,}"),
+        ("Hosts in a pool", f"{hostfile.MAX_HOSTS:,}"),
         ("`signatures_file`", f"{signatures.MAX_FILE_BYTES >> 10} KiB"),
         ("`result`", f"{workspace.MAX_RESULT_BYTES >> 10} KiB"),
         ("Metrics", f"{progress.MAX_METRICS} names"),

@@ -74,8 +74,11 @@ class Driver:
         self.backend, self._loop = backend, loop
         self.said, self.started = ListLog(), []
 
+    def begin(self, work):
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, PATIENCE), self._loop)
+
     def call(self, work):
-        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, PATIENCE), self._loop).result()
+        return self.begin(work).result()
 
     def __getattr__(self, name):
         of_records = {"read": "read", "write": "write", "records": "list", "forget": "delete"}

@@ -1,4 +1,4 @@
-"""Answer requests from standard input, each in a thread of its own, until the channel closes."""
+"""Answer requests from standard input until the channel closes."""
 
 from __future__ import annotations
 
@@ -7,23 +7,25 @@ import json
 import os
 import sys
 import threading
+import time
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.agent.serve import preflight
+from airflow_zernel.agent.serve.answering import DiskProbe, RequestRunner
 from airflow_zernel.agent.serve.bundles import Bundles
 from airflow_zernel.agent.serve.disk import disk_id, private_folder
 from airflow_zernel.agent.serve.gpus import Gpus
 from airflow_zernel.agent.serve.jobs import Jobs
 from airflow_zernel.agent.serve.pruning import prune
 from airflow_zernel.agent.serve.records import Records
-from airflow_zernel.agent.serve.wire import MARKER, Declined, Reply, encode
+from airflow_zernel.agent.serve.wire import HEARTBEAT_SECONDS, MARKER, encode
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-_REPLYING = threading.Lock()
+_SENDING = threading.Lock()
 
 
 def serve(state_dir: str) -> None:
@@ -34,19 +36,16 @@ def serve(state_dir: str) -> None:
         print(f"\n{MARKER}refused state_dir: {state} must be writable and support flock: {error}", flush=True)
         return
     print(f"\n{MARKER}ready {disk}", flush=True)
-    unfinished: list[threading.Thread] = []
+    runner = RequestRunner(operations, _send, DiskProbe(state / "lock"))
+    threading.Thread(target=_send_heartbeats, daemon=True).start()
     for line in sys.stdin.buffer:
         if not line.endswith(b"\n"):
             break
         request = json.loads(line)
         if size := request["size"]:
             request["args"]["data"] = sys.stdin.buffer.read(size)
-        thread = threading.Thread(target=_answer, args=(operations[request["op"]], request), daemon=True)
-        thread.start()
-        if request["op"] != "jobs.watch":
-            unfinished = [thread, *filter(threading.Thread.is_alive, unfinished)]
-    for thread in unfinished:  # a start or a stop is carried out even if nobody is left to hear of it
-        thread.join()
+        runner.start(request)
+    runner.finish()
     os._exit(0)
 
 
@@ -79,16 +78,15 @@ def _operations(state: Path) -> dict[str, Callable[..., Any]]:
     }
 
 
-def _answer(operation: Callable[..., Any], request: dict[str, Any]) -> None:
-    try:
-        outcome = operation(**request["args"])
-        result, data = outcome if isinstance(outcome, Reply) else Reply(outcome)
-        message = encode({"id": request["id"], "result": result}, data)
-    except (Declined, OSError) as error:
-        message = encode({"id": request["id"], "error": str(error)})
-    except Exception as error:
-        message = encode({"id": request["id"], "error": f"{request['op']} failed: {error!r}"})
-    with _REPLYING, contextlib.suppress(OSError):
+def _send_heartbeats() -> None:
+    """They let the other end tell a slow request from a silent host."""
+    while True:
+        time.sleep(HEARTBEAT_SECONDS)
+        _send(encode({"id": None}))
+
+
+def _send(message: bytes) -> None:
+    with _SENDING, contextlib.suppress(OSError):
         unsent = memoryview(message)
         while unsent:
             unsent = unsent[os.write(sys.stdout.fileno(), unsent) :]

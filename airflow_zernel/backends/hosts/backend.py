@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import random
 import shlex
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from dataclasses import asdict
@@ -20,13 +19,16 @@ from airflow_zernel.backends.hosts.ledger import Ledger
 from airflow_zernel.backends.hosts.placing import Placer
 from airflow_zernel.backends.hosts.pool import HostsUnreachable, Pool, at_once
 from airflow_zernel.backends.hosts.target import LocalTarget, Options, SSHTarget
-from airflow_zernel.core.errors import BadSpec, NotStarted, Unreachable
+from airflow_zernel.core.backoff import Backoff
+from airflow_zernel.core.errors import BadSpec, NotStarted, Refused, Unreachable
 from airflow_zernel.core.facts import Found, Lines, Node, Snapshot
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import RETENTION, Record
 from airflow_zernel.core.shipping.bundle import Bundle
+from airflow_zernel.core.tasks import cancel_all
 
 QUEUE_POLL_SECONDS = 2
+PRUNING_SECONDS = 5
 # How much of its newest output a node keeps. With a log_dir in an object store, this is the only copy until a
 # watcher has uploaded it.
 MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_TO_UPLOAD = 32 * 2**20, 512 * 2**20
@@ -89,7 +91,7 @@ class HostsBackend:
     async def stage(self, record: Record, bundle: Bundle | None, log: Log) -> None:
         if bundle:
             await shipping.stage(self._pool, bundle, self._placer.preference(record), record.spec.nodes, log)
-        await self._pool.ask_all(self._pool.names, "prune", retention=RETENTION)
+        await self._prune(log)
 
     async def place(self, record: Record) -> list[str] | None:
         return await self._placer.place(record)
@@ -157,6 +159,17 @@ class HostsBackend:
         finally:
             await self._pool.close()
 
+    async def _prune(self, log: Log) -> None:
+        """Have the hosts delete what has expired. If that is slow, they go on while the job starts."""
+        pruning = asyncio.create_task(self._pool.ask_all(self._pool.names, "prune", retention=RETENTION))
+        try:
+            await asyncio.wait([pruning], timeout=PRUNING_SECONDS)
+            for error in pruning.result().missing.values() if pruning.done() else ():
+                if isinstance(error, Refused):
+                    log.info(f"Old jobs could not be cleaned up on {error}")
+        finally:
+            await cancel_all([pruning])
+
     def _validate(self, record: Record) -> None:
         spec, options, pool = record.spec, self._options, self._pool.names
         if self._placer.hosts_needed(record) > len(pool):
@@ -213,12 +226,12 @@ class HostsBackend:
         return Snapshot(nodes, waiting, has_room=waiting is None)
 
     async def _watch_for_room(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
-        shown = None
+        shown, backoff = None, Backoff(QUEUE_POLL_SECONDS, QUEUE_POLL_SECONDS)
         while True:
             snapshot = await self._snapshot_of_queue(record)
             if snapshot != shown:
                 yield (shown := snapshot)
-            await asyncio.sleep(QUEUE_POLL_SECONDS * random.uniform(0.5, 1))
+            await backoff.sleep()
 
 
 def _inherited_gpus() -> list[int] | None:

@@ -1,4 +1,4 @@
-"""Hosts as people write them: `user@host:port`, ranges such as `gpu[01-04]`, and plain, DeepSpeed and MPI hostfiles."""
+"""Read lists of hosts as people write them: with ranges such as `gpu[01-04]`, or in a DeepSpeed or MPI hostfile."""
 
 from __future__ import annotations
 
@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.text import read_text
 
-MOST_HOSTS = 4096
-MOST_SLOTS = 128  # a larger number after a colon can only be a port
+MAX_HOSTS = 4096
+MAX_SLOTS = 128  # a larger number after a colon can only be a port
 
 _ADDRESS = re.compile(
     r"(?:(?P<user>[^\s:/]+)@)?"
@@ -43,32 +44,33 @@ def parse_address(text: str) -> Address:
 
 
 def expand_hosts(value: Any) -> list[str]:
-    """The `hosts` argument: a list, or text with commas."""
+    """Return the names in the `hosts` argument, which is a list, or text with commas."""
     items = value.splitlines() if isinstance(value, str) else value
     if not isinstance(items, list | tuple) or not all(isinstance(item, str) for item in items):
         raise ValueError("should be a list of names, or text such as 'gpu1,gpu2'")
-    roster = _Roster()
+    hosts = _HostList()
     for item in items:
-        roster.add(item)
-    if not roster.names:
+        hosts.add(item)
+    if not hosts.names:
         raise ValueError("should name at least one host")
-    return roster.names
+    return hosts.names
 
 
 def read_hostfile(path: Path) -> list[str]:
-    roster = _Roster()
+    hosts = _HostList()
+    text = read_text(path, f"hostfile: {path.absolute()}")
     # Not `splitlines`, which would also end a comment at a form feed, and count lines as no editor does.
-    for number, line in enumerate(_text(path).split("\n"), start=1):
+    for number, line in enumerate(re.split("\r\n?|\n", text), start=1):
         try:
-            roster.add(_without_slots(line.partition("#")[0].strip()), number)
+            hosts.add(_without_slots(line.partition("#")[0].strip()), number)
         except ValueError as error:
             raise BadSpec(f"hostfile: {path}, line {number}: {error}.") from None
-    if not roster.names:
+    if not hosts.names:
         raise BadSpec(f"hostfile: {path} names no host.")
-    return roster.names
+    return hosts.names
 
 
-class _Roster:
+class _HostList:
     def __init__(self) -> None:
         self.names: list[str] = []
         self._lines: dict[tuple[str, int], int | None] = {}  # where each machine was named
@@ -79,22 +81,10 @@ class _Roster:
                 if earlier := self._lines[machine]:
                     raise ValueError(f"{name} is on line {earlier} already. Name each host once")
                 raise ValueError(f"should name each host once, and has {name} twice")
-            if len(self.names) == MOST_HOSTS:
-                raise ValueError(f"should name at most {MOST_HOSTS} hosts")
+            if len(self.names) == MAX_HOSTS:
+                raise ValueError(f"should name at most {MAX_HOSTS} hosts")
             self.names.append(name)
             self._lines[machine] = line
-
-
-def _text(path: Path) -> str:
-    try:
-        text = path.read_text("utf-8-sig")
-    except OSError as error:
-        raise BadSpec(f"hostfile: {path.absolute()} cannot be read on this machine: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:  # UTF-16 without a byte-order mark decodes, to this
-        raise BadSpec(f"hostfile: {path} is not UTF-8. Save it again as UTF-8.")
-    return text
 
 
 def _without_slots(line: str) -> str:
@@ -108,8 +98,8 @@ def _names(text: str) -> Iterator[str]:
     for pattern in filter(None, map(str.strip, _COMMA.split(text))):
         parts = _RANGE.split(pattern)
         choices = [_numbers(part) if position % 2 else [part] for position, part in enumerate(parts)]
-        if math.prod(map(len, choices)) > MOST_HOSTS:
-            raise ValueError(f"{pattern!r} should stand for at most {MOST_HOSTS} hosts")
+        if math.prod(map(len, choices)) > MAX_HOSTS:
+            raise ValueError(f"{pattern!r} should stand for at most {MAX_HOSTS} hosts")
         yield from map("".join, itertools.product(*choices))
 
 
@@ -117,8 +107,8 @@ def _numbers(ranges: str) -> list[str]:
     numbers: list[str] = []
     for item in ranges.split(","):
         match = re.fullmatch(r" *([0-9]+) *(?:- *([0-9]+) *)?", item)
-        if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < MOST_HOSTS:
-            raise ValueError(f"[{ranges}] should count upwards to at most {MOST_HOSTS} hosts, as [01-04] or [1,3-5] do")
+        if not match or not 0 <= int(match[2] or match[1]) - int(match[1]) < MAX_HOSTS:
+            raise ValueError(f"[{ranges}] should count upwards to at most {MAX_HOSTS} hosts, as [01-04] or [1,3-5] do")
         first, last = match[1], match[2] or match[1]
         numbers += [str(n).zfill(len(first)) for n in range(int(first), int(last) + 1)]
         if numbers[-1] != last:
@@ -127,11 +117,11 @@ def _numbers(ranges: str) -> list[str]:
 
 
 def _machine(name: str) -> tuple[str, int]:
-    """What two names of one machine have in common. A name that could be a count of GPUs is refused."""
+    """Return what two names of one machine have in common. A name that could be a count of GPUs is refused."""
     host, _, port = parse_address(name)
     if host.isdigit():
         raise ValueError(f"{name!r} should be a host, and is only a number. For several, write gpu[1,2] or gpu1,gpu2")
-    if port and port != 22 and port <= MOST_SLOTS:
+    if port and port != 22 and port <= MAX_SLOTS:
         raise ValueError(
             f"{name} could give a port or, as in MPICH, a number of slots. Leave out ':{port}', and set "
             "gpus_per_node, or the port in the connection"

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import random
 import time
 import uuid
 from collections.abc import Iterable
@@ -12,6 +10,7 @@ from typing import Any
 
 from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
 from airflow_zernel.backends.hosts.target import Options
+from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import Refused
 from airflow_zernel.core.record import Record
 
@@ -57,13 +56,14 @@ class Placer:
         return Survey(reports, free, None)
 
     async def place(self, record: Record) -> list[str] | None:
+        backoff = Backoff()
         for _ in range(3):
             survey = await self.survey(record)
             if survey.waiting:
                 break
             if chosen := await self._reserve(record, survey.free):
                 return chosen * record.spec.nodes if self._one_machine else chosen
-            await asyncio.sleep(random.uniform(0, 0.5))  # two tasks that each got half must not meet again
+            await backoff.sleep()  # two tasks that each got half must not meet again
         return None
 
     async def release(self, job: str | None = None) -> None:

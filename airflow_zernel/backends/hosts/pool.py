@@ -1,4 +1,4 @@
-"""A target's hosts, by the names that the user gave them."""
+"""Send requests to a target's hosts, by the names that the user gave them."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from airflow_zernel.agent.serve.wire import Reply
-from airflow_zernel.backends.hosts.host import Host, Route
+from airflow_zernel.backends.hosts.host import HostConnection, Route
 from airflow_zernel.backends.sharing import Shared
 from airflow_zernel.core.errors import Refused, Unreachable
 
 T = TypeVar("T")
 
-STRAGGLER_SECONDS = 2
+FIRST_ANSWER_SECONDS = 2
 
-_HOSTS: Shared[Host] = Shared()
+_HOSTS: Shared[HostConnection] = Shared()
 
 
 class HostsUnreachable(Unreachable):
@@ -29,13 +29,13 @@ class HostsUnreachable(Unreachable):
 
 @dataclass
 class Answers(Generic[T]):
-    """Both are in the order of asking."""
+    """What several hosts answered, and why the others did not. Both are in the order of asking."""
 
     given: dict[str, T] = field(default_factory=dict)
     missing: dict[str, Refused | Unreachable] = field(default_factory=dict)
 
     def error(self, heading: str = "") -> Refused | Unreachable:
-        """`Refused` only if waiting cannot help any of them."""
+        """Return one error for all missing answers. It is `Refused` only if waiting cannot help any of them."""
         message = "\n".join(filter(None, [heading, *map(str, self.missing.values())]))
         silent = [
             host for error in self.missing.values() if isinstance(error, HostsUnreachable) for host in error.hosts
@@ -45,16 +45,19 @@ class Answers(Generic[T]):
         return HostsUnreachable(message, list(dict.fromkeys(silent)))
 
     def complete(self) -> dict[str, T]:
+        """Return the answers, or raise if one is missing."""
         if self.missing:
             raise self.error()
         return self.given
 
 
 class Pool:
+    """The hosts of one target. It connects to each on first use, and shares the connection with other jobs."""
+
     def __init__(self, names: list[str], route: Callable[[str], Route], state_dir: str, pythons: list[str]) -> None:
         self.names = names
         self._route, self._state_dir, self._pythons = route, state_dir, pythons
-        self._hosts: dict[str, Host] = {}
+        self._hosts: dict[str, HostConnection] = {}
 
     async def request(self, name: str, op: str, args: Mapping[str, Any], data: bytes = b"") -> Reply:
         try:
@@ -73,7 +76,7 @@ class Pool:
         return await at_once({name: self.ask(name, op, **args) for name in dict.fromkeys(names)})
 
     def disk(self, name: str) -> str:
-        """Names the state folder of a host that has answered."""
+        """Return the id of the state folder of a host that has answered. Hosts that share it have the same."""
         return self._hosts[name].disk
 
     def is_majority(self, names: Iterable[str]) -> bool:
@@ -85,28 +88,31 @@ class Pool:
         names, self._hosts = list(self._hosts), {}
         await asyncio.gather(*(_HOSTS.release((self._route(name), self._state_dir)) for name in names))
 
-    async def _await_first_answer(self, host: Host) -> None:
-        """Every worker is a new process, and would wait out a dead host's whole timeout once more."""
+    async def _await_first_answer(self, host: HostConnection) -> None:
+        """Give up early on a silent host once a majority is connected, or every new worker would wait for it."""
         while (waited := host.unanswered_for) is not None:
             connected = (name for name, other in self._hosts.items() if other.is_connected)
-            if waited > STRAGGLER_SECONDS and self.is_majority(connected):
+            if waited > FIRST_ANSWER_SECONDS and self.is_majority(connected):
                 raise Unreachable("it does not answer")
             await asyncio.sleep(0.05)
 
-    def _host(self, name: str) -> Host:
+    def _host(self, name: str) -> HostConnection:
         if name not in self._hosts:
             route = self._route(name)
-            host = self._hosts[name] = _HOSTS.acquire((route, self._state_dir), lambda: Host(route, self._state_dir))
+            key = route, self._state_dir
+            host = self._hosts[name] = _HOSTS.acquire(key, lambda: HostConnection(*key))
             host.pythons += [python for python in self._pythons if python not in host.pythons]
         return self._hosts[name]
 
 
 async def at_once(work: Mapping[str, Awaitable[T]]) -> Answers[T]:
-    """Await something for each host, and keep one host's trouble from the others."""
+    """Await something for each host, and keep one host's failure from the others."""
     answers: Answers[T] = Answers()
     for name, outcome in zip(work, await asyncio.gather(*work.values(), return_exceptions=True), strict=True):
         if isinstance(outcome, Refused | Unreachable):
             answers.missing[name] = outcome
+        elif isinstance(outcome, asyncio.CancelledError):  # not by our caller, so it must not look as if it were
+            raise RuntimeError(f"A request to {name} was cancelled.")
         elif isinstance(outcome, BaseException):
             raise outcome
         else:

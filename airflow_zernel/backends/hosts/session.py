@@ -8,16 +8,15 @@ import itertools
 import json
 import shlex
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from airflow_zernel.agent.serve.wire import MARKER, Reply, encode
+from airflow_zernel.agent.serve.wire import HEARTBEAT_SECONDS, MARKER, REQUEST_SECONDS, Reply, encode
 from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.shipping.zipapp import agent_zipapp
 
-REQUEST_SECONDS = 120
-CLOSED = "the connection closed"
+MAX_MISSED_HEARTBEATS = 6
 
 # Stores the agent under its digest, unless it is there, and then becomes it.
 LOADER = """
@@ -47,6 +46,8 @@ runpy.run_path(path, run_name="__main__")
 
 
 class Reader(Protocol):
+    """A stream of bytes from a host."""
+
     async def read(self, n: int) -> bytes: ...
 
 
@@ -60,20 +61,26 @@ class Shell:
     close: Callable[[], Awaitable[None]]
 
 
-class Lost(Unreachable):
+class ChannelClosed(Unreachable):
     """The other end closed the channel. Unlike silence, that is worth a new attempt at once."""
+
+    def __init__(self, message: str = "the connection closed") -> None:
+        super().__init__(message)
 
 
 class Session:
+    """One channel to `serve`. A request that is slow fails alone. Only a silent or closed channel ends the session."""
+
     def __init__(self, shell: Shell) -> None:
         self.disk = ""  # the same for hosts that share their state folder
-        self.end: asyncio.Future[Unreachable] = asyncio.get_running_loop().create_future()
+        self.end: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._shell = shell
         self._buffer = bytearray()
-        self._noise: deque[bytes] = deque(maxlen=5)
+        self._other_output: deque[bytes] = deque(maxlen=5)
         self._ids = itertools.count()
         self._pending: dict[int, asyncio.Future[Reply]] = {}
-        self._readers = [asyncio.create_task(self._overhear())]
+        self._missed_heartbeats = 0
+        self._tasks = [self._start(self._read_errors())]
 
     async def open(self, pythons: Iterable[str], state_dir: str) -> None:
         agent = await asyncio.to_thread(agent_zipapp)
@@ -85,36 +92,61 @@ class Session:
         if word != "ready":
             raise Refused(rest)
         self.disk = rest
-        self._readers.append(asyncio.create_task(self._listen()))
+        self._tasks += [self._start(self._read_replies()), self._start(self._count_heartbeats())]
 
     async def request(self, op: str, args: dict[str, Any], data: bytes) -> Reply:
         loop, number = asyncio.get_running_loop(), next(self._ids)
-        self._pending[number] = loop.create_future()
+        reply: asyncio.Future[Reply] = loop.create_future()
+        self._pending[number] = reply
+
+        def time_out() -> None:
+            if not reply.done():
+                reply.set_exception(Unreachable(f"no answer to {op} in {REQUEST_SECONDS} s. A disk may be hanging."))
+
         # Not `wait_for`, which before Python 3.12 can swallow a cancellation.
-        silence = Unreachable(f"no answer in {REQUEST_SECONDS} s. Is the disk that holds state_dir hanging?")
-        timer = loop.call_later(REQUEST_SECONDS, self._give_up, silence)
+        timer = loop.call_later(REQUEST_SECONDS, time_out)
         try:
             self._send(encode({"id": number, "op": op, "args": args}, data))
-            return await self._pending[number]
+            return await reply
         finally:
             timer.cancel()
             del self._pending[number]
 
     async def aclose(self) -> None:
-        self._give_up(Lost(CLOSED))
-        for reader in self._readers:
-            reader.cancel()
-        await asyncio.wait(self._readers)
+        self._end(ChannelClosed())
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.wait(self._tasks)
         await self._shell.close()
 
-    def _give_up(self, why: Unreachable) -> None:
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Start a task of the session. If it fails or is cancelled, every request hears of it."""
+
+        def on_done(task: asyncio.Task[None]) -> None:
+            if task.cancelled():
+                self._end(ChannelClosed())
+            elif error := task.exception():
+                self._end(RuntimeError(f"airflow-zernel failed while it read from a host: {error!r}"))
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(on_done)
+        return task
+
+    async def _count_heartbeats(self) -> None:
+        """It counts, and reads no clock, so a host is not blamed for the time in which this process was frozen."""
+        while self._missed_heartbeats < MAX_MISSED_HEARTBEATS:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._missed_heartbeats += 1
+        self._end(Unreachable("it does not answer"))
+
+    def _end(self, why: Exception) -> None:
         if not self.end.done():
             self.end.set_result(why)
         for reply in self._pending.values():
             if not reply.done():
                 reply.set_exception(type(why)(str(why)))
 
-    async def _listen(self) -> None:
+    async def _read_replies(self) -> None:
         try:
             while True:
                 line = await self._line()
@@ -122,14 +154,16 @@ class Session:
                     header = json.loads(line)
                     self._deliver(header, await self._exactly(header["size"]))
         except Unreachable as error:
-            self._give_up(error)
+            self._end(error)
         except (EOFError, OSError, KeyError, ValueError):
-            self._give_up(Lost(CLOSED))
+            self._end(ChannelClosed())
 
     def _deliver(self, header: dict[str, Any], data: bytes) -> None:
         if (reply := self._pending.get(header["id"])) and not reply.done():
             if "error" in header:
                 reply.set_exception(Refused(header["error"]))
+            elif "stalled" in header:
+                reply.set_exception(Unreachable(header["stalled"]))
             else:
                 reply.set_result(Reply(header["result"], data))
 
@@ -137,21 +171,21 @@ class Session:
         try:
             self._shell.write(data)
         except OSError:
-            self._give_up(Lost(CLOSED))
+            self._end(ChannelClosed())
 
-    async def _overhear(self) -> None:
+    async def _read_errors(self) -> None:
         """Standard error has to be read, or it would fill up and stall the channel."""
         with contextlib.suppress(Unreachable):
             while text := await self._shell.errors.read(4096):
-                self._noise.extend(text.splitlines())
+                self._other_output.extend(text.splitlines())
 
     async def _next_marked_line(self) -> str:
         try:
             while not (line := await self._line()).startswith(MARKER.encode()):
-                self._noise.extend(line.splitlines() if line.strip() else [])
+                self._other_output.extend(line.splitlines() if line.strip() else [])
         except EOFError:
-            await asyncio.wait(self._readers, timeout=2)
-            said = " / ".join(line.decode(errors="replace").strip() for line in self._noise)
+            await asyncio.wait(self._tasks, timeout=2)
+            said = " / ".join(line.decode(errors="replace").strip() for line in self._other_output)
             raise Refused(f"its shell ended before the agent started. It said: {said[-600:] or 'nothing'}") from None
         return line.decode(errors="replace").removeprefix(MARKER).strip()
 
@@ -173,6 +207,7 @@ class Session:
         if not (data := await self._shell.output.read(2**16)):
             raise EOFError
         self._buffer += data
+        self._missed_heartbeats = 0
 
 
 def _bootstrap(pythons: Iterable[str], arguments: list[str]) -> str:

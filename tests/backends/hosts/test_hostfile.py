@@ -33,6 +33,7 @@ def read(tmp_path):
         "# the rack\n\ngpu01  # new fans\n   \n#gpu03 slots=8\ngpu02#old\n",
         "gpu01 slots=8\r\ngpu02 slots=8\r\n",
         "gpu01\rgpu02\r",
+        "gpu01\r\ngpu02\r\n".encode("utf-16"),
         "\ufeffgpu01\ngpu02\n",
         "  gpu01 \u00a0\n\tgpu02\u00a0slots=8 \n",
         "gpu[01-02] slots=8\n",
@@ -81,9 +82,8 @@ def test_ranges_and_addresses(read, line, hosts):
         ("-oProxyCommand=x\n", "should be a host"),
         ("gpu1:99999\n", "should have a port from 1 to 65535"),
         ("# nobody\n", "names no host"),
-        ("gpu1\n".encode("utf-16"), "is not UTF-8"),
-        ("gpu1\n".encode("utf-16-le"), "is not UTF-8"),
-        ("gpu1 # Jürgen's\n".encode("latin-1"), "is not UTF-8"),
+        ("gpu1\n".encode("utf-16-le"), "line 1: .* should be a host"),
+        ("gpu1 # Jürgen's\n".encode("latin-1"), "is not Unicode text"),
     ],
 )
 def test_a_doubtful_file_gets_a_message(read, content, message):
@@ -175,6 +175,6 @@ def test_any_file_gives_a_message_or_hosts_that_survive_being_stored(read, conte
     try:
         hosts = read(content)
     except BadSpec as error:
-        assert re.search(r", line \d+: |is not UTF-8|names no host", str(error))
+        assert re.search(r", line \d+: |is not Unicode text|names no host", str(error))
     else:
         assert expand_hosts(hosts) == expand_hosts(",".join(hosts)) == hosts

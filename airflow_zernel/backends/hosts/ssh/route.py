@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-import random
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,19 +14,20 @@ import asyncssh
 from airflow_zernel.backends.hosts.backend import HostsBackend
 from airflow_zernel.backends.hosts.hostfile import Address, parse_address
 from airflow_zernel.backends.hosts.pool import Pool
-from airflow_zernel.backends.hosts.session import CLOSED, Lost, Shell
+from airflow_zernel.backends.hosts.session import ChannelClosed, Shell
 from airflow_zernel.backends.hosts.ssh.handshake import Handshake
 from airflow_zernel.backends.hosts.ssh.login import Login
 from airflow_zernel.backends.hosts.ssh.sshconfig import SSHConfig
 from airflow_zernel.backends.hosts.target import SSHTarget
 from airflow_zernel.backends.sharing import Shared
 from airflow_zernel.core.backend import Backend
+from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import Refused, Unreachable
 
 # It logs every channel at INFO, and Airflow would put that in a task's log.
 logging.getLogger("asyncssh").setLevel(logging.WARNING)
 
-MOST_JUMPS = 8
+MAX_JUMPS = 8
 # A stock sshd drops new connections at random while ten others are logging in.
 THROTTLED_SECONDS = 30
 
@@ -43,6 +43,8 @@ def ssh_backend(target: SSHTarget, login: Login, jump: SSHRoute | None = None) -
 
 @dataclass(frozen=True)
 class SSHRoute:
+    """The way to a host over SSH: its address, the login, and the jump host if there is one."""
+
     address: Address
     login: Login
     jump: SSHRoute | None = None
@@ -74,8 +76,8 @@ class SSHRoute:
 
     def _with_configured_jumps(self, depth: int = 0) -> SSHRoute:
         """asyncssh would follow a ProxyJump itself, but anew for each host, and with none of our checks."""
-        if depth > MOST_JUMPS:
-            raise Refused(f"ProxyJump in ~/.ssh/config goes round in a circle. Set it to none for {self.address.host}.")
+        if depth > MAX_JUMPS:
+            raise Refused(f"ProxyJump in ~/.ssh/config forms a loop. Set it to none for {self.address.host}.")
         jump = self.jump
         if jump is None:
             for address in SSHConfig(self.address, self.login).jumps:
@@ -86,7 +88,7 @@ class SSHRoute:
         self, tunnel: asyncssh.SSHClientConnection | None, on_answer: Callable[[], None]
     ) -> asyncssh.SSHClientConnection:
         config = await asyncio.to_thread(SSHConfig, self.address, self.login)
-        deadline, pause = time.monotonic() + THROTTLED_SECONDS, 0.2
+        deadline, backoff = time.monotonic() + THROTTLED_SECONDS, Backoff(longest=4)
         while True:
             attempt = Handshake(config, self.login, tunnel, on_answer)
             try:
@@ -96,7 +98,7 @@ class SSHRoute:
                     raise Unreachable("its sshd closes new connections") from None
             except (asyncssh.Error, OSError, asyncio.TimeoutError) as error:
                 raise attempt.explain(error) from None
-            await asyncio.sleep(random.uniform(0, pause := min(2 * pause, 4)))
+            await backoff.sleep()
 
 
 class _Jump:
@@ -140,4 +142,4 @@ class _Stream:
         except (asyncssh.Error, OSError) as error:
             if "keepalive" in str(error):
                 raise Unreachable("it does not answer") from None
-            raise Lost(CLOSED) from None
+            raise ChannelClosed from None
