@@ -37,8 +37,9 @@ def run(arguments: Namespace) -> int:
 
 
 async def end(job: Job, why: str, *, force: bool = False) -> None:
-    from airflow_zernel.core.halting import halt
+    from airflow_zernel.core.monitor import Monitor
     from airflow_zernel.core.record import Diagnosis, Verdict
+    from airflow_zernel.core.stopping import stop_job
     from airflow_zernel.runtime.connections.targets import storage
 
     reason = Diagnosis(cause="cancelled", message=why)
@@ -49,5 +50,5 @@ async def end(job: Job, why: str, *, force: bool = False) -> None:
         await job.update(
             lambda record: record.replace(verdict=record.verdict or Verdict(at=time.time(), diagnosis=reason))
         )
-    await halt(job, reason, storage)
+    await stop_job(Monitor(job, storage), reason)
     await job.clean_up()

@@ -96,16 +96,17 @@ async def _examine(backend: Backend, draft: Record, report: _Report, *, has_imag
 
 
 async def _run_job(backend: Backend, draft: Record, report: _Report) -> None:
-    from airflow_zernel.core import submission
     from airflow_zernel.core.job import Job
-    from airflow_zernel.core.monitor import Monitor, glance
+    from airflow_zernel.core.launch import launch, stage
+    from airflow_zernel.core.monitor import Monitor
 
     job = Job(backend, await backend.records.write(draft), report)
     try:
-        await submission.stage(job, None)
-        await submission.launch(job, {})
+        await stage(job, None)
+        await launch(job, {})
         if not job.record.started:
-            waiting = (await glance(backend, job.record)).waiting
+            async with contextlib.aclosing(backend.watch(job.record)) as facts:
+                waiting = getattr(await anext(facts), "waiting", None)
             raise Refused(f"It would have to wait. {waiting}\nMend that, or name fewer hosts and --nodes.")
         await Monitor(job).follow()
         if job.record.verdict and job.record.verdict.diagnosis:
@@ -115,10 +116,11 @@ async def _run_job(backend: Backend, draft: Record, report: _Report) -> None:
 
 
 async def _leave_nothing(job: Job) -> None:
-    from airflow_zernel.core.halting import halt
+    from airflow_zernel.core.monitor import Monitor
     from airflow_zernel.core.record import Diagnosis
+    from airflow_zernel.core.stopping import stop_job
 
-    await halt(job, Diagnosis(cause="cancelled", message="The check was cut short."), storage=None)
+    await stop_job(Monitor(job), Diagnosis(cause="cancelled", message="The check was cut short."))
     await job.remove()
     await job.backend.records.delete(job.record)
 

@@ -64,7 +64,7 @@ def _action(job: Job, state: str) -> str | None:
         return "forget"
     if record.verdict:
         return "clean up" if job.needs_cleaning else None
-    if state in ("succeeded", "failed"):
+    if state in ("succeeded", "failed", "cancelled"):
         return "clean up"
     # A task that only submits its job is meant to end first.
     return None if not record.spec.wait_for_completion and record.started and not record.stop else "stop"

@@ -10,13 +10,13 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.cli.output import StderrLog, tell
-from airflow_zernel.core.errors import BadSpec, ZernelError
+from airflow_zernel.core.errors import BadSpec, UnreadableRecord, ZernelError
 
 if TYPE_CHECKING:
     from airflow_zernel.core.backend import Backend
     from airflow_zernel.core.job import Job
 
-GLANCE_PATIENCE = 30.0
+STATUS_TIMEOUT = 30.0
 # What says where a target's records are. Targets that differ only in other options share them.
 ADDRESS = ("type", "conn_id", "namespace", "hosts", "state_dir")
 
@@ -63,22 +63,13 @@ def named(jobs: list[Job], name: str) -> Job:
 
 
 async def state_of(job: Job) -> str:
-    """As the nodes tell it: the record of a job that nobody follows falls behind."""
-    from airflow_zernel.core.decide import decide
-    from airflow_zernel.core.monitor import glance
+    """Return the state as the nodes tell it: the record of a job that nobody follows falls behind."""
+    from airflow_zernel.core.status import read_status
 
-    record = job.record
-    if record.verdict or not record.started:
-        return record.state
     try:
-        snapshot = await asyncio.wait_for(glance(job.backend, record), GLANCE_PATIENCE)
+        return (await asyncio.wait_for(read_status(job.backend, job.record), STATUS_TIMEOUT)).state
     except (ZernelError, asyncio.TimeoutError):
         return "unreachable"
-    if all(node.presence == "unreachable" for node in snapshot.nodes):
-        return "unreachable"
-    if all(node.presence == "ended" for node in snapshot.nodes):
-        return "succeeded" if snapshot.says("succeeded") else "failed"
-    return decide(record, snapshot, datetime.now(timezone.utc).timestamp()).record.state
 
 
 def row(job: Job, state: str, task_state: str | None) -> dict[str, Any]:
@@ -101,14 +92,14 @@ async def _jobs_on(backend: Backend, deployment: str) -> list[Job] | None:
     from airflow_zernel.core.job import Job
 
     try:
-        return [
-            Job(backend, each, StderrLog())
-            for each in await backend.records.list(deployment)
-            if not isinstance(each, ZernelError)
-        ]
+        records = await backend.records.list(deployment)
     except ZernelError as error:
         tell(f"Cannot read {_address(backend.target)}: {error}")
         return None
+    for unreadable in (each for each in records if isinstance(each, UnreadableRecord)):
+        advice = " Clearing its task stops what is left of the job, and trains again." * unreadable.is_damaged
+        tell(f"WARNING: {unreadable}{advice}")
+    return [Job(backend, each, StderrLog()) for each in records if not isinstance(each, UnreadableRecord)]
 
 
 def _backends(arguments: Namespace) -> tuple[list[Backend], bool]:

@@ -8,7 +8,8 @@ from airflow_zernel.core.diagnosis.causes import CAUSES
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.record import Diagnosis, Durations, Phase, Record, Restart, Verdict
 
-MOST_AVOIDED = 16
+MAX_AVOIDED = 16
+MAX_DEPTH = 150  # of a result or a metric
 # A job whose steps and checkpoints we cannot see is taken to have saved something after this many seconds.
 BLIND_TRUST = 600.0
 
@@ -62,11 +63,18 @@ def next_generation(record: Record, snapshot: Snapshot, restart: Restart) -> Rec
     )
 
 
+def requeue(record: Record, silent_hosts: list[str], now: float) -> Record:
+    """Give up a generation that was placed and never started. That is no restart, since nothing ran."""
+    for host in silent_hosts:
+        record = _avoid(record, Restart(at=now, cause="node_lost", host=host))
+    return enter(record, "queued", now).replace(generation=record.generation + 1, hosts=None)
+
+
 def close(record: Record, snapshot: Snapshot, now: float, diagnosis: Diagnosis | None) -> Record:
     """Give the job its verdict. Where nodes differ, the lowest has the last word."""
     record = _settle(record, snapshot, now, snapshot.longest("ran"))
     results = (status.get("result") for status in snapshot.statuses)
-    result = next((result for result in results if result is not None), None)
+    result = _storable(next((result for result in results if result is not None), None))
     verdict = Verdict(at=now, diagnosis=diagnosis, result=result, metrics=record.metrics, checkpoint=record.checkpoint)
     return (_avoid(record, diagnosis) if diagnosis else record).replace(verdict=verdict, metrics={})
 
@@ -85,14 +93,14 @@ def _avoid(record: Record, trouble: Restart | Diagnosis) -> Record:
     if not trouble.host or CAUSES[trouble.cause].remedy != "move":
         return record
     others = [host for host in record.avoid if host != trouble.host]
-    return record.replace(avoid=[*others, trouble.host][-MOST_AVOIDED:])
+    return record.replace(avoid=[*others, trouble.host][-MAX_AVOIDED:])
 
 
 def _settle(record: Record, snapshot: Snapshot, now: float, trained: float) -> Record:
     record = enter(record, record.phase, now)
     metrics: dict[str, Any] = dict(record.metrics)
     for status in reversed(snapshot.statuses):
-        metrics |= status.get("metrics", {})
+        metrics |= {name: _storable(value) for name, value in status.get("metrics", {}).items()}
     return record.replace(
         seconds=_add(record.seconds, "training", trained),
         ran=record.ran + snapshot.longest("ran"),
@@ -100,6 +108,18 @@ def _settle(record: Record, snapshot: Snapshot, now: float, trained: float) -> R
         checkpoint=snapshot.checkpoint or record.checkpoint,
         metrics=metrics,
     )
+
+
+def _storable(value: Any) -> Any:
+    """An agent of an earlier release passes on values that are nested too deeply for a record."""
+    level = [value]
+    for _ in range(MAX_DEPTH + 1):
+        containers = [
+            each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list)
+        ]
+        if not (level := [item for container in containers for item in container]):
+            return value
+    return "(nested too deeply)"
 
 
 def _add(seconds: Durations, name: str, amount: float) -> Durations:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from airflow_zernel.core import accounts
@@ -12,7 +12,7 @@ from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.record import Diagnosis, Record, Restart, Stop
 
 # How long agents get to pass a failure on over their link, before the backend is asked to stop them.
-RELAY_PATIENCE = 10.0
+PEER_STOP_TIMEOUT = 10.0
 # Covers a link's last heartbeat, and the killing that follows `stop_grace`.
 FENCE_MARGIN = 10.0
 # Preemptions are free, so without this a job that never gets as far as a checkpoint would restart for ever.
@@ -32,7 +32,12 @@ class Decision:
     diagnosis: Diagnosis | None = None  # of a restart: the last word, where the record's `stop` had a first guess
 
 
-def decide(record: Record, snapshot: Snapshot, now: float) -> Decision:
+def decide(record: Record, snapshot: Snapshot, now: float, stop_age: float = 0) -> Decision:
+    """Say what to store and do next.
+
+    `stop_age` is for how long the caller has seen `record.stop` as it stands, by its own clock. Whether a silent node
+    must have stopped by now never rests on two clocks agreeing.
+    """
     if record.verdict:
         return Decision("finish", record)
     if record.hosts is None:
@@ -40,14 +45,37 @@ def decide(record: Record, snapshot: Snapshot, now: float) -> Decision:
     record = accounts.advance(record, snapshot, now)
     if snapshot.says("succeeded"):  # any one node says so only for all of them
         busy = any(node.presence == "up" for node in snapshot.nodes)
-        return Decision("wait", record) if busy else Decision("finish", accounts.close(record, snapshot, now, None))
+        return Decision("wait", record) if busy else conclude(record, snapshot, now)
     if record.stop:
-        return _decide_stopping(record, record.stop, snapshot, now)
+        return _decide_stopping(record, record.stop, snapshot, now, stop_age)
     if is_troubled(snapshot):
         return Decision("wait", record.replace(stop=Stop(diagnosis=diagnose(record, snapshot), at=now)))
     if overdue := _overdue(record, snapshot, now):
         return Decision("wait", order_stop(record, overdue, now))
     return Decision("wait", record)
+
+
+def conclude(record: Record, snapshot: Snapshot, now: float) -> Decision:
+    """Say what follows a generation that has ended: the job's verdict, or a restart."""
+    if snapshot.says("succeeded"):
+        return Decision("finish", accounts.close(record, snapshot, now, None))
+    diagnosis = record.failure or diagnose(record, snapshot)
+    if record.failure or not _is_healed(record, diagnosis):
+        return Decision("finish", accounts.close(record, snapshot, now, diagnosis))
+    restart = accounts.restart_after(record, snapshot, diagnosis, now)
+    if objection := _objection(record, restart, snapshot):
+        diagnosis = diagnosis.replace(message=f"{diagnosis.message}\nThe job was not restarted: {objection}.")
+        return Decision("finish", accounts.close(record, snapshot, now, diagnosis))
+    return Decision("restart", accounts.next_generation(record, snapshot, restart), diagnosis=diagnosis)
+
+
+def start_timed_out(record: Record, waiting: str | None) -> Diagnosis:
+    limit = record.spec.start_timeout
+    return Diagnosis(
+        cause="timeout",
+        message=f"The ranks had not started within start_timeout ({limit:g} s). {waiting or ''}".strip(),
+        advice="See the log for what the nodes were doing, and raise start_timeout if they only need longer.",
+    )
 
 
 def order_stop(record: Record, reason: Diagnosis, now: float) -> Record:
@@ -64,38 +92,29 @@ def _decide_unplaced(record: Record, snapshot: Snapshot, now: float) -> Decision
     return Decision("place" if snapshot.has_room else "wait", record)
 
 
-def _decide_stopping(record: Record, stop: Stop, snapshot: Snapshot, now: float) -> Decision:
+def _decide_stopping(record: Record, stop: Stop, snapshot: Snapshot, now: float, stop_age: float) -> Decision:
+    must_stop = _needs_backend_stop(record, stop, snapshot, stop_age)
+    if _is_confirmed(record, stop, snapshot, stop_age):
+        return replace(conclude(record, snapshot, now), stop=must_stop)
     if stop.dropped_at is None and any(node.presence == "ended" for node in snapshot.nodes):
-        stop = stop.replace(dropped_at=now)
-        record = record.replace(stop=stop)
-    push = _needs_a_push(record, stop, snapshot, now)
-    if not _is_confirmed(record, stop, snapshot, now):
-        return Decision("wait", record, push)
-
-    diagnosis = stop.diagnosis if stop.ordered else diagnose(record, snapshot)
-    if stop.ordered or not _is_healed(record, diagnosis):
-        return Decision("finish", accounts.close(record, snapshot, now, diagnosis), push)
-    restart = accounts.restart_after(record, snapshot, diagnosis, now)
-    if objection := _objection(record, restart, snapshot):
-        diagnosis = diagnosis.replace(message=f"{diagnosis.message}\nThe job was not restarted: {objection}.")
-        return Decision("finish", accounts.close(record, snapshot, now, diagnosis), push)
-    record = accounts.next_generation(record, snapshot, restart)
-    return Decision("restart", record, push, diagnosis)
+        record = record.replace(stop=stop.replace(dropped_at=now))
+    elif not (stop.ordered or record.started) and (overdue := _overdue(record, snapshot, now)):
+        record = record.replace(stop=stop.replace(diagnosis=overdue, ordered=True))
+    return Decision("wait", record, must_stop)
 
 
-def _needs_a_push(record: Record, stop: Stop, snapshot: Snapshot, now: float) -> bool:
+def _needs_backend_stop(record: Record, stop: Stop, snapshot: Snapshot, stop_age: float) -> bool:
     """Agents that are ending by themselves are left to it, so that their pods stay for whoever wants to look."""
-    if stop.ordered or snapshot.fault or stop.diagnosis.cause in ("preempted", "cancelled"):
+    if stop.ordered or not record.started or snapshot.fault or stop.diagnosis.cause in ("preempted", "cancelled"):
         return True  # a controller might bring these back
-    waited = now - stop.at
     left = [node for node in snapshot.nodes if node.presence != "ended"]
     if any(node.presence != "up" for node in left):
         return True
     unaware = any(node.state in (None, "preparing", "running") for node in left)
-    return bool(left) and waited > RELAY_PATIENCE + (0 if unaware else record.spec.stop_grace)
+    return bool(left) and stop_age > PEER_STOP_TIMEOUT + (0 if unaware else record.spec.stop_grace)
 
 
-def _is_confirmed(record: Record, stop: Stop, snapshot: Snapshot, now: float) -> bool:
+def _is_confirmed(record: Record, stop: Stop, snapshot: Snapshot, stop_age: float) -> bool:
     """Whether no rank can still be running.
 
     A node that cannot be asked stops by itself `lost_after` after it last heard from its peers, and takes up to
@@ -106,11 +125,13 @@ def _is_confirmed(record: Record, stop: Stop, snapshot: Snapshot, now: float) ->
         return True
     if not left <= {"unreachable", "vanished"}:
         return False
-    since = stop.at if stop.dropped_at is None and left == {"vanished"} else stop.dropped_at
+    has_ended_peer = any(node.presence == "ended" for node in snapshot.nodes)
+    if stop.dropped_at is None and (has_ended_peer or left != {"vanished"}):
+        return False
     # Word travels through node 0. If that is out of reach too, it may be cut from the others just before it would tell.
     silent = [node.index for node in snapshot.nodes if node.presence != "ended"]
     hops = 2 if 0 in silent and 1 < len(silent) < len(snapshot.nodes) else 1
-    return since is not None and now - since >= hops * record.lost_after + record.spec.stop_grace + FENCE_MARGIN
+    return stop_age >= hops * record.lost_after + record.spec.stop_grace + FENCE_MARGIN
 
 
 def _is_healed(record: Record, diagnosis: Diagnosis) -> bool:
@@ -121,7 +142,7 @@ def _is_healed(record: Record, diagnosis: Diagnosis) -> bool:
 def _objection(record: Record, restart: Restart, snapshot: Snapshot) -> str | None:
     limit = record.spec.restart_limit
     if all(node.presence == "vanished" for node in snapshot.nodes):
-        return "its pods went with no word that their processes did"
+        return "its pods were deleted, and we cannot confirm that their processes stopped"
     if restart.counted and sum(each.counted for each in record.restarts) >= limit:
         if record.spec.max_restarts is None and not limit:
             return "it has no checkpoint_dir, and so max_restarts is 0"
@@ -145,9 +166,7 @@ def _overdue(record: Record, snapshot: Snapshot, now: float) -> Diagnosis | None
             advice="Ask for less, free some capacity, or raise queue_timeout.",
         )
     if record.phase == "starting" and waited >= spec.start_timeout and snapshot.is_starting(spec.start_timeout):
-        return Diagnosis(
-            cause="timeout",
-            message=f"The ranks had not started within start_timeout ({spec.start_timeout:g} s).{why}",
-            advice="See above for what the nodes were doing, and raise start_timeout if they only need longer.",
-        )
+        return start_timed_out(record, snapshot.waiting)
+    if record.hosts and not record.started and waited >= spec.start_timeout + record.longest_stop:
+        return start_timed_out(record, snapshot.waiting)  # its start failed, and its hosts do not confirm the stop
     return None

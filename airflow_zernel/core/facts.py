@@ -77,6 +77,11 @@ class Snapshot:
     def is_placed(self) -> bool:
         return not self.is_queued and any(node.presence != "unreachable" for node in self.nodes)
 
+    @property
+    def has_live_ranks(self) -> bool:
+        """Whether any node that answers may have ranks that still run."""
+        return any(node.presence == "up" and node.state in (None, "running", "stopping") for node in self.nodes)
+
     def is_starting(self, for_seconds: float) -> bool:
         """A status may be an old one, read again, so it counts only if it is late by its own clock."""
         preparing = (s for s in self.statuses if s["state"] == "preparing" and s.get("age", 0) >= for_seconds)

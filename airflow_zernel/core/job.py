@@ -1,51 +1,36 @@
-"""A handle on one slot's record, which rides out outages and lost races."""
+"""A handle on one job's record, which waits out outages and reads again after a lost race."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from airflow_zernel.core.backend import Backend
+from airflow_zernel.core.backoff import retry_until_reachable
 from airflow_zernel.core.decide import order_stop
-from airflow_zernel.core.errors import Conflict, Superseded, Unreachable
+from airflow_zernel.core.errors import BadSpec, Conflict, RecordLost, Superseded, Unreachable, UnreadableRecord
 from airflow_zernel.core.identity import Attempt
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Diagnosis, Record
 
 T = TypeVar("T")
-LONGEST_PAUSE = 5.0
-
-
-async def patiently(call: Callable[[], Awaitable[T]], log: Log, patience: float | None = None) -> T:
-    """Ask until the target answers, or for `patience` seconds, and say once what is being waited for."""
-    began, pause, said = time.monotonic(), 0.25, False
-    while True:
-        try:
-            return await call()
-        except Unreachable as error:
-            if patience is not None and time.monotonic() - began >= patience:
-                raise
-            if not said:
-                log.info(f"Waiting: {error}")
-        await asyncio.sleep(pause)
-        pause, said = min(pause * 2, LONGEST_PAUSE), True
+# The longest wait for a target that does not answer, where the job's own limits do not apply or are not known.
+OUTAGE_TIMEOUT = 3600.0
 
 
 class Job:
-    """It acts only while the record belongs to the attempt, and is of the job, that it was opened for."""
+    """One job on one backend. It acts only while the record is of that job, and belongs to the same attempt."""
 
-    def __init__(self, backend: Backend, record: Record, log: Log) -> None:
+    def __init__(self, backend: Backend, record: Record, log: Log, timeout: float | None = None) -> None:
         self.backend, self.record, self.log = backend, record, log
+        self.timeout = timeout or OUTAGE_TIMEOUT  # for each request
 
     @classmethod
-    async def open(cls, backend: Backend, slot: str, owner: Attempt, log: Log) -> Job:
-        record = await patiently(lambda: backend.records.read(slot), log)
-        if record is None or record.owner != owner:
-            raise _superseded(slot, record)
-        return cls(backend, record, log)
+    async def open(cls, backend: Backend, slot: str, owner: Attempt, log: Log, timeout: float) -> Job:
+        """Return the job that an attempt owns. Raises `Superseded` or `RecordLost` if it has none."""
+        return cls(backend, await retry_until_reachable(lambda: _read_owned(backend, slot, owner), log, timeout), log)
 
     @property
     def needs_cleaning(self) -> bool:
@@ -53,12 +38,13 @@ class Job:
         return not self.record.removed and (cleanup == "always" or (cleanup == "on_success" and state == "succeeded"))
 
     async def ask(self, call: Callable[[], Awaitable[T]]) -> T:
-        return await patiently(call, self.log)
+        """Make a request, and repeat it while the target does not answer."""
+        return await retry_until_reachable(call, self.log, self.timeout)
 
     async def reload(self) -> None:
-        record, mine = await self.backend.records.read(self.record.slot), self.record
-        if record is None or (record.owner, record.first_generation) != (mine.owner, mine.first_generation):
-            raise _superseded(mine.slot, record)
+        record = await _read_owned(self.backend, self.record.slot, self.record.owner)
+        if not record.is_same_job(self.record):
+            raise Superseded(f"Job {self.record.name} has been replaced by {record.name}.")
         self.record = record
 
     async def store(self, record: Record) -> bool:
@@ -71,6 +57,7 @@ class Job:
         return True
 
     async def update(self, change: Callable[[Record], Record]) -> None:
+        """Apply a change to the newest record. It may be applied again to its own result, if a reply is lost."""
         while (changed := change(self.record)) != self.record and not await self.ask(lambda: self.store(changed)):
             pass
 
@@ -86,10 +73,10 @@ class Job:
         if self.needs_cleaning:
             await self.remove()
         else:
-            await self.sweep()
+            await self.stop_remaining_pods()
 
-    async def sweep(self) -> None:
-        """A controller's verdict can leave pods running, such as parameter servers. An agent's cannot."""
+    async def stop_remaining_pods(self) -> None:
+        """Stop the pods that a manifest's controller leaves running after its verdict, such as parameter servers."""
         if self.record.verdict and self.record.spec.manifest and not self.record.removed:
             await self.ask(lambda: self.backend.stop(self.record))
 
@@ -99,7 +86,30 @@ class Job:
             await self.update(lambda record: record.replace(removed=True))
 
 
-def _superseded(slot: str, record: Record | None) -> Superseded:
-    if record is None:
-        return Superseded(f"The record of job {slot} is gone: someone deleted it.")
-    return Superseded(f"Job {slot} now belongs to another attempt (try {record.owner.try_number}).")
+async def read_intact(backend: Backend, slot: str, nodes: int | None = None) -> tuple[Record | None, str | None]:
+    """Return a slot's record, and the revision that replaces it. A damaged record counts as none."""
+    try:
+        record = await backend.records.read(slot, nodes)
+    except UnreadableRecord as error:
+        if not error.is_damaged:
+            raise
+        return None, error.revision
+    return record, record.revision if record else None
+
+
+async def read_named(backend: Backend, name: str, log: Log, timeout: float) -> Record:
+    """Return the record of the job that a user has named."""
+    if record := await retry_until_reachable(lambda: backend.records.read(name), log, timeout):
+        return record
+    raise BadSpec(f"job: there is no job {name!r} on this target. Give the target of the task that returned it.")
+
+
+async def _read_owned(backend: Backend, slot: str, owner: Attempt) -> Record:
+    record, _ = await read_intact(backend, slot)
+    if record and record.owner.id < owner.id:  # it may be an old copy, from hosts that missed a write
+        record, _ = await read_intact(backend, slot, nodes=1)
+    if record is None or record.owner.id < owner.id:
+        raise RecordLost(f"The record of job {slot} was deleted or damaged, so the job cannot be followed any more.")
+    if record.owner != owner:
+        raise Superseded(f"Job {slot} now belongs to another attempt (try {record.owner.try_number}).")
+    return record

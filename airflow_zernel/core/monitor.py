@@ -1,4 +1,8 @@
-"""Follow a job until a worker is needed. Triggers, blocking tasks and the command all end a job through here."""
+"""The loop that follows a job until a worker is needed. Triggers, blocking tasks and the command all use it.
+
+Only requests to the target stand between a snapshot and its decision. The log, the Training tab and the object store
+are served beside the loop, and a restart waits a few seconds at most for them.
+"""
 
 from __future__ import annotations
 
@@ -7,98 +11,109 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable
 
-from airflow_zernel.core.backend import Backend
+from airflow_zernel.agent.protocol import ENDED
 from airflow_zernel.core.decide import Decision, decide
 from airflow_zernel.core.errors import Unreachable, ZernelError
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.output.archive import Archive, Storage
 from airflow_zernel.core.output.relay import Relay, Room, ample_room
-from airflow_zernel.core.record import Diagnosis, Record
-from airflow_zernel.core.tasks import cancel_all, see_through
+from airflow_zernel.core.record import Record
+from airflow_zernel.core.tasks import cancel_all, finish_despite_cancel, result_of
 
-# A watcher that dies repeats what it logged since it last saved its cursor.
+# A watcher that dies repeats the lines that it logged since it last saved its cursor,
 CURSOR_INTERVAL = 8.0
-PARTING_PATIENCE = 8.0  # a triggerer that is shutting down has ten seconds
+# and, where no line was printed, only reads some statuses again.
+QUIET_CURSOR_INTERVAL = 300.0
+LAST_SAVE_TIMEOUT = 8.0  # a triggerer that is shutting down has ten seconds
+# How long the log, the tab and the object store may each hold up a restart, and the end of a job.
+RESTART_DELAY, END_DELAY = 2.0, 600.0
 TICK, QUIET_TICK = 1.0, 3.0
 TICK_GRID = 0.5  # jobs that tick together share one waking of the loop, which costs more than a tick
 
 Observer = Callable[[Record, Snapshot], Awaitable[None]]
 
 
-async def glance(backend: Backend, record: Record) -> Snapshot:
-    async with contextlib.aclosing(backend.watch(record)) as facts:
-        async for fact in facts:
-            if isinstance(fact, Snapshot):
-                return fact
-    raise AssertionError("a watch never ends")
-
-
 class Monitor:
+    """Follows one job: it relays the output, and carries out what `decide` says."""
+
     def __init__(
         self, job: Job, storage: Storage | None = None, observer: Observer | None = None, room: Room = ample_room
     ) -> None:
-        self._job, self._storage, self._observer, self._room = job, storage, observer, room
+        self.job, self._storage, self._observer, self._room = job, storage, observer, room
+        self._uploads: list[asyncio.Task[None]] = []
 
     async def follow(self) -> None:
-        """Return when the job has its verdict, or a generation that a worker should start."""
-        while not self._job.record.verdict:
-            record = self._job.record
+        """Return when the job has its verdict, a generation to start, or a stop that its nodes do not confirm."""
+        while not (record := self.job.record).verdict:
             if record.hosts is not None and not (record.started or record.stop):
                 return
-            if await _Watch(self._job, self._storage, self._observer, self._room).run():
+            archive = Archive(record, self._storage, self.job.log) if self._storage and record.spec.log_url else None
+            relay = Relay(record, self.job.log, self._room)
+            if await _GenerationMonitor(self.job, relay, archive, self._observer, self._uploads).run():
                 break
-        await self._job.sweep()
+        await self.job.stop_remaining_pods()
 
-    async def halt(self, reason: Diagnosis) -> None:
-        """Stop the job for good, and wait until that is confirmed."""
-        record = self._job.record
-        if record.started and not (record.spec.wait_for_completion or record.stop or record.verdict):
-            # Nobody follows such a job, so it may have ended long ago, and a stop would delete the evidence.
-            snapshot = await glance(self._job.backend, record)
-            if snapshot.says("succeeded") or all(node.presence == "ended" for node in snapshot.nodes):
-                await self.follow()
-        while not self._job.record.verdict:
-            await self._job.order_stop(reason)
-            await self.follow()
+    async def wait_for_uploads(self) -> None:
+        """Wait for the logs that were still on their way to the object store when the job restarted."""
+        if self._uploads:
+            done, late = await asyncio.wait(self._uploads, timeout=END_DELAY)
+            await cancel_all(late)
+            self._uploads.clear()
+            for upload in done:
+                result_of(upload)
 
 
-class _Watch:
-    """Of one generation, as it was placed."""
+class _GenerationMonitor:
+    """Follows one generation until a worker is needed."""
 
-    def __init__(self, job: Job, storage: Storage | None, observer: Observer | None, room: Room) -> None:
-        self._job, self._observer, self._room, self._watched = job, observer, room, job.record
-        self._relay = Relay(job.record, job.log, room)
-        self._archive = Archive(job.record, storage, job.log) if storage and job.record.spec.log_url else None
+    def __init__(
+        self,
+        job: Job,
+        relay: Relay,
+        archive: Archive | None,
+        observer: Observer | None,
+        uploads: list[asyncio.Task[None]],
+    ) -> None:
+        self._job, self._watched, self._relay, self._archive, self._uploads = job, job.record, relay, archive, uploads
+        self._publisher = _Publisher(observer)
         self._snapshot: Snapshot | None = None
         self._news = asyncio.Event()
         self._waiting: str | None = None
         self._stop_sent = False
         self._saved_at = time.monotonic()
+        self._stop_seen: tuple[object, float] = (None, 0.0)
+        self._closing: asyncio.Task[bool] | None = None
 
     async def run(self) -> bool:
-        """Return whether a worker is needed, rather than another watch because someone else moved the record on."""
-        helpers = [asyncio.create_task(work) for work in (self._read(), self._relay.run())]
+        """Return whether a worker is needed. If not, someone else has moved the record on."""
+        helpers = [asyncio.create_task(work) for work in (self._read(), self._relay.run(), self._publisher.run())]
         for helper in helpers:
             helper.add_done_callback(lambda _: self._news.set())
         try:
-            while self._is_current():
-                await self._next_news()
-                for helper in filter(asyncio.Task.done, helpers):
-                    helper.result()
-                try:
-                    if self._snapshot and await self._act(self._snapshot):
-                        return True
-                except Unreachable as error:
-                    await self._say_waiting(self._waiting or str(error))
-            return False
+            needs_worker = await self._decide_until_done(helpers)
+            delay = END_DELAY if self._job.record.verdict else RESTART_DELAY
+            await asyncio.gather(self._relay.flush(delay), self._publisher.flush(delay))
+            _check(helpers)
+            return needs_worker
         except asyncio.CancelledError:
             for helper in helpers:
                 helper.cancel()
-            await see_through(self._save_cursor_on_the_way_out())
+            await finish_despite_cancel(self._save_cursor())
             raise
         finally:
             await cancel_all(helpers)
+
+    async def _decide_until_done(self, helpers: list[asyncio.Task[None]]) -> bool:
+        while self._is_current():
+            await self._next_news()
+            _check(helpers)
+            try:
+                if self._snapshot and await self._act(self._snapshot):
+                    return True
+            except Unreachable as error:
+                self._note_waiting(self._waiting or str(error))
+        return False
 
     def _is_current(self) -> bool:
         record, watched = self._job.record, self._watched
@@ -109,7 +124,7 @@ class _Watch:
             async for fact in facts:
                 if isinstance(fact, Snapshot):
                     self._snapshot = fact
-                    await self._say_waiting(fact.waiting)
+                    self._note_waiting(fact.waiting)
                     self._news.set()
                 else:
                     self._relay.add(fact)
@@ -126,61 +141,131 @@ class _Watch:
         self._news.clear()
 
     async def _act(self, snapshot: Snapshot) -> bool:
-        before = self._job.record
-        decision = decide(before, snapshot, time.time())
+        before, stop_age = self._job.record, self._stop_age()
+        decision = decide(before, snapshot, time.time(), stop_age)
         if decision.stop and not self._stop_sent:
             with contextlib.suppress(Unreachable):  # a lost host must not keep the job from moving on
                 await self._job.backend.stop(before)
                 self._stop_sent = True
 
-        record = await self._record_to_store(decision)
+        is_over = decision.action in ("restart", "finish")
+        record = await self._close_output(decision, snapshot) if is_over else self._with_due_cursor(decision.record)
         if record != before:
-            self._saved_at, stored = time.monotonic(), await self._job.store(record)
+            self._saved_at, is_stored = time.monotonic(), await self._job.store(record)
             self._news.set()  # the next decision may follow from this one
-            if not stored:
+            if not is_stored:
                 return False
-            await self._say_changes(before, record, decision)
-        if self._archive and decision.action in ("restart", "finish") and record.spec == before.spec:
-            await self._archive.discard_parts()
-        if self._observer:
-            await self._observer(self._job.record, snapshot)
-        return decision.action != "wait"
+            self._note_changes(before, record, decision)
+        if is_over and self._archive and self._closing:
+            self._uploads.append(asyncio.create_task(_discard_parts(self._archive, self._closing)))
+            await asyncio.wait(self._uploads[-1:], timeout=RESTART_DELAY if self._closing.done() else 0)
+        self._publisher.offer(self._job.record, snapshot)
+        is_unconfirmed = bool(before.stop and before.stop.ordered) and stop_age > before.longest_stop
+        return decision.action != "wait" or is_unconfirmed
 
-    async def _record_to_store(self, decision: Decision) -> Record:
-        record = decision.record
-        if decision.action in ("restart", "finish"):
-            # Once the end is recorded nobody reads this generation's output again.
-            await self._relay.flush()
-            if self._archive and not await self._archive.close():
+    def _stop_age(self) -> float:
+        """Seconds since this watcher first saw the stop as it stands. The record's times are of other clocks."""
+        stop = self._job.record.stop
+        key = stop and (stop.at, stop.dropped_at)
+        if key != self._stop_seen[0]:
+            self._stop_seen = key, time.monotonic()
+        return time.monotonic() - self._stop_seen[1]
+
+    async def _close_output(self, decision: Decision, snapshot: Snapshot) -> Record:
+        """Deliver or count the generation's last lines, which nobody reads once its end is recorded."""
+        record, delay = decision.record, RESTART_DELAY if decision.action == "restart" else END_DELAY
+        if self._archive and not self._closing:
+            self._closing = asyncio.create_task(self._archive.close())
+        await self._relay.flush(delay, hurry=decision.action == "restart")
+        if _may_have_printed(self._job.record, decision):
+            cut_off = [node for node in snapshot.nodes if node.presence != "ended" or node.state not in ENDED]
+            self._relay.note_cut_off([node.index for node in cut_off])
+            await self._relay.flush(delay)
+        if self._closing:
+            await asyncio.wait([self._closing], timeout=delay)
+            is_whole = result_of(self._closing) if self._closing.done() else decision.action == "restart"
+            if not is_whole:
                 record = record.replace(spec=record.spec.replace(cleanup="never"))
-        elif record != self._job.record or time.monotonic() - self._saved_at >= CURSOR_INTERVAL:
-            record = self._with_cursor(record)
+        return record
+
+    def _with_due_cursor(self, record: Record) -> Record:
+        since = time.monotonic() - self._saved_at
+        if record != self._job.record or since >= QUIET_CURSOR_INTERVAL:
+            return self._with_cursor(record)
+        if since >= CURSOR_INTERVAL and (moved := self._with_cursor(record)).lines_logged != record.lines_logged:
+            return moved
         return record
 
     def _with_cursor(self, record: Record) -> Record:
-        """A watcher that was frozen, and replaced meanwhile, must not set it back."""
+        """Add this watcher's cursor. One that was frozen, and replaced meanwhile, must not set it back."""
         own = self._archive.hold_back(self._relay.cursor) if self._archive else self._relay.cursor
         ahead = {name: mark for name, mark in own.items() if mark.lines >= record.cursor.get(name, mark).lines}
         return record.replace(cursor={**record.cursor, **ahead})
 
-    async def _save_cursor_on_the_way_out(self) -> None:
+    async def _save_cursor(self) -> None:
         def change(record: Record) -> Record:
             return self._with_cursor(record) if self._is_current() else record
 
         with contextlib.suppress(ZernelError, asyncio.TimeoutError):
-            await asyncio.wait_for(self._job.update(change), PARTING_PATIENCE)
+            await asyncio.wait_for(self._job.update(change), LAST_SAVE_TIMEOUT)
 
-    async def _say_waiting(self, waiting: str | None) -> None:
-        said, self._waiting = self._waiting, waiting
-        if waiting and waiting != said:
-            await self._say(f"Waiting: {waiting}")
+    def _note_waiting(self, waiting: str | None) -> None:
+        known, self._waiting = self._waiting, waiting
+        if waiting and waiting != known:
+            self._relay.note(f"Waiting: {waiting}")
 
-    async def _say_changes(self, before: Record, after: Record, decision: Decision) -> None:
+    def _note_changes(self, before: Record, after: Record, decision: Decision) -> None:
         if decision.action == "restart":
-            await self._say(f"Restarting all ranks (restart {len(after.restarts)}), after {decision.diagnosis}")
+            self._relay.note(f"Restarting all ranks (restart {len(after.restarts)}), after {decision.diagnosis}")
         elif after.state != before.state:
-            await self._say(f"Job {after.name} {'has ended:' if after.verdict else 'is now'} {after.state}.")
+            self._relay.note(f"Job {after.name} {'has ended:' if after.verdict else 'is now'} {after.state}.")
 
-    async def _say(self, text: str) -> None:
-        await self._room()
-        self._job.log.info(text)
+
+class _Publisher:
+    """Passes the newest state to an observer. A slow observer skips states, and holds up no decision."""
+
+    def __init__(self, observer: Observer | None) -> None:
+        self._observer = observer
+        self._newest: tuple[Record, Snapshot] | None = None
+        self._offered, self._idle = asyncio.Event(), asyncio.Event()
+        self._idle.set()
+
+    def offer(self, record: Record, snapshot: Snapshot) -> None:
+        if self._observer:
+            self._newest = record, snapshot
+            self._idle.clear()
+            self._offered.set()
+
+    async def flush(self, timeout: float) -> None:
+        if not self._idle.is_set():
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), timeout)
+
+    async def run(self) -> None:
+        try:
+            while await self._offered.wait():
+                self._offered.clear()
+                assert self._observer and self._newest
+                await self._observer(*self._newest)
+                if not self._offered.is_set():
+                    self._idle.set()
+        finally:
+            self._idle.set()
+
+
+def _check(helpers: list[asyncio.Task[None]]) -> None:
+    """Raise the error of any background task. None of them ends by itself."""
+    for helper in filter(asyncio.Task.done, helpers):
+        result_of(helper)
+        raise RuntimeError(f"A background task ended unexpectedly: {helper!r}")
+
+
+def _may_have_printed(record: Record, decision: Decision) -> bool:
+    verdict = decision.record.verdict
+    never_ran = verdict and verdict.diagnosis and verdict.diagnosis.cause in ("unschedulable", "image_pull")
+    return record.hosts is not None and not (record.spec.manifest or never_ran)
+
+
+async def _discard_parts(archive: Archive, closing: asyncio.Task[bool]) -> None:
+    if await closing:
+        await archive.discard_parts()

@@ -132,6 +132,22 @@ class Record(Model):
         return "stopping" if self.stop else self.phase
 
     @property
+    def failure(self) -> Diagnosis | None:
+        """Why the job has failed, or why it was ordered to stop if its nodes have not confirmed that."""
+        if self.verdict:
+            return self.verdict.diagnosis
+        return self.stop.diagnosis if self.stop and self.stop.ordered else None
+
+    @property
+    def needs_following(self) -> bool:
+        """Whether its task has to wait for it. A task that only submits its job waits until that has started."""
+        return not (self.verdict or self.failure or (self.started and not self.spec.wait_for_completion))
+
+    @property
+    def lines_logged(self) -> int:
+        return sum(mark.lines for mark in self.cursor.values())
+
+    @property
     def longest_stop(self) -> float:
         """Seconds after which a stop that can be confirmed at all has been."""
         return self.lost_after * (2 if self.spec.nodes > 2 else 1) + 2 * self.spec.stop_grace + 60
@@ -149,6 +165,13 @@ class Record(Model):
         )
         is_url = "://" in (previous.checkpoint or "") and self.spec.checkpoint_dir and self.spec.resume != "never"
         return self.replace(avoid=previous.avoid, checkpoint=previous.checkpoint if continues and is_url else None)
+
+    def deferral_timeout(self, now: float) -> float | None:
+        """Airflow ignores `execution_timeout` in a deferral. The monitor keeps it, and this covers a lost target."""
+        return self.deadline and max(self.deadline - now, 0) + self.longest_stop
+
+    def is_same_job(self, other: Record) -> bool:
+        return (self.first_generation, self.created_at) == (other.first_generation, other.created_at)
 
     def is_expired(self, now: float) -> bool:
         return self.verdict is not None and now - self.verdict.at > RETENTION

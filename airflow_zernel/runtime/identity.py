@@ -66,6 +66,12 @@ def _query(task: Task) -> GetTaskStates:
 
 
 def _state_in(response: Any, task: Task) -> str | None:
+    """Only an empty answer means that the task is gone. One that we cannot read is no answer."""
+    if not any(response.task_states.values()):
+        return None
     key = task.task_id if task.map_index < 0 else f"{task.task_id}_{task.map_index}"
-    state: str | None = response.task_states.get(task.run_id, {}).get(key)
+    try:
+        state: str | None = response.task_states[task.run_id][key]
+    except KeyError:
+        raise Refused(f"Airflow's answer does not name the task {key!r}: {response.task_states!r}") from None
     return state

@@ -9,7 +9,6 @@ from typing import Any
 from airflow_zernel import exceptions
 from airflow_zernel.compat import AirflowFailException
 from airflow_zernel.core.diagnosis.causes import CAUSES
-from airflow_zernel.core.errors import BadSpec, Superseded, Unreachable
 from airflow_zernel.core.record import Diagnosis, Record
 
 EXCEPTIONS: dict[str, type[exceptions.TrainingFailed]] = {
@@ -45,18 +44,6 @@ def storable(value: Any) -> Any:
     if isinstance(value, dict):
         return {storable(key): storable(item) for key, item in value.items()}
     return value
-
-
-def explain(error: Exception) -> Diagnosis:
-    """For trouble on Airflow's side of the job."""
-    if isinstance(error, BadSpec):
-        return Diagnosis(cause="bad_spec", message=str(error))
-    if isinstance(error, Superseded):
-        return Diagnosis(cause="cancelled", message=str(error), advice="See the log of the task's latest try.")
-    advice = "`airflow-zernel doctor` checks the connection and the target from end to end."
-    return Diagnosis(
-        cause="network" if isinstance(error, Unreachable) else "unknown", message=str(error), advice=advice
-    )
 
 
 def failure(diagnosis: Diagnosis, no_retry_on: Collection[str]) -> exceptions.TrainingFailed:

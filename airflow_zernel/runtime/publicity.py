@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import re
 import time
 from datetime import timedelta
@@ -13,6 +12,7 @@ from airflow.sdk import Asset, BaseHook
 from airflow.sdk.definitions.asset import AssetRef
 
 from airflow_zernel import compat
+from airflow_zernel.core.blocking import run_blocking
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.links import DASHBOARD, is_web_address
@@ -32,7 +32,7 @@ class Publicity:
         self._began, ti = time.time(), context["ti"]
         self.board = Board(identity.task_of(ti, ""), identity.attempt_of(ti), log, ask_from_worker)
 
-    def show(self, record: Record) -> None:
+    async def show(self, record: Record) -> None:
         """The job has been submitted, adopted or taken up again."""
         url = self._dashboard(record)
         if record.created_at >= self._began:
@@ -42,14 +42,14 @@ class Publicity:
             view.see(record, None, time.time())
             view.link(DASHBOARD.kind, url)
 
-        asyncio.run(self.board.change(edit))
+        await self.board.change(edit)
 
     def show_failure(self, diagnosis: Diagnosis) -> None:
-        asyncio.run(self.board.change(lambda view: view.fail(diagnosis)))
+        run_blocking(self.board.change(lambda view: view.fail(diagnosis)))
 
     def conclude(self, record: Record) -> None:
         """The job has its verdict, or is being left to run on its own."""
-        self.show(record)
+        run_blocking(self.show(record))
         fill_outlet_events(self._operator, self._context, outcome.summary(record))
         try:
             if record.verdict:

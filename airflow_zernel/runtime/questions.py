@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from airflow_zernel.core.backend import Backend
+from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.job import read_named
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.model import Model, Name, matching
 from airflow_zernel.core.record import Diagnosis
-from airflow_zernel.runtime import onlooker, outcome
+from airflow_zernel.core.status import END_STATES, read_status
+from airflow_zernel.runtime import outcome
 
 
 def _from_output(value: Any) -> Any:
@@ -61,11 +65,18 @@ def answers(backend: Backend, question: Question, log: Log) -> AsyncGenerator[An
 
 
 async def _about_ours(backend: Backend, question: Question, log: Log) -> AsyncGenerator[Answer, None]:
-    async with contextlib.aclosing(onlooker.sightings(backend, question.job, log)) as sightings:
-        async for sighting in sightings:
-            value = {**outcome.summary(sighting.books), "state": sighting.state}
-            is_new = sighting.has_saved and value["checkpoint"] not in (None, question.after)
-            yield _answer(question, value, sighting.diagnosis, sighting.waiting, has_new_checkpoint=is_new)
+    backoff = Backoff(first=1.0)
+    while True:
+        record = await read_named(backend, question.job, log, math.inf)  # the sensor's own timeout is the limit
+        status = await read_status(backend, record, with_progress=True)
+        # Whoever follows a job has the last word on how it ends.
+        state = "stopping" if status.state in END_STATES and not status.is_final else status.state
+        state = "running" if state == "stopping" and status.outcome == "succeeded" else state
+        value = {**outcome.summary(status.record), "state": state}
+        is_new = status.has_saved and value["checkpoint"] not in (None, question.after)
+        diagnosis = status.diagnosis if status.is_final else None
+        yield _answer(question, value, diagnosis, status.waiting, has_new_checkpoint=is_new)
+        await backoff.sleep()
 
 
 async def _about_foreign(backend: Any, question: Question) -> AsyncGenerator[Answer, None]:
@@ -89,14 +100,14 @@ def _answer(
     has_new_checkpoint: bool = False,
 ) -> Answer:
     state = value["state"]
-    message = f"Job {question.job} {'has ended:' if state in onlooker.ENDS else 'is'} {state}. {note or ''}".strip()
+    message = f"Job {question.job} {'has ended:' if state in END_STATES else 'is'} {state}. {note or ''}".strip()
     if diagnosis and question.until != "ended":
         return Answer(kind="failed", message=message, diagnosis=diagnosis)
     is_met = {
         "running": state in ("running", "succeeded"),
         "checkpoint": has_new_checkpoint,
         "succeeded": state == "succeeded",
-        "ended": state in onlooker.ENDS,
+        "ended": state in END_STATES,
     }
     if is_met[question.until]:
         return Answer(kind="yes", message=message, value=value)

@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec, Refused
-from airflow_zernel.runtime import outcome
+from airflow_zernel.core.worker import explain
 from airflow_zernel.runtime.connections import targets
 from airflow_zernel.runtime.questions import Answer, Question, answers
 from airflow_zernel.triggers.base import OnceTrigger
@@ -40,4 +40,4 @@ class ZernelJobSensorTrigger(OnceTrigger):
                         log.info(said := answer.message)
                 return answer
         except BadSpec as error:
-            return Answer(kind="failed", message=str(error), diagnosis=outcome.explain(error))
+            return Answer(kind="failed", message=str(error), diagnosis=explain(error))

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from airflow.sdk import DAG
 
 from airflow_zernel import ZernelTrainOperator
-from airflow_zernel.core import submission
+from airflow_zernel.core import launch
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.log import NoLog
@@ -70,7 +70,7 @@ class Crowd:
             place = [hosts[index % len(hosts)]] if hosts else []
             record = draft.record.replace(task=self._task(index), staged=True, hosts=place)
             job = Job(draft.backend, await draft.backend.records.write(record), NoLog())
-            await submission.launch(job, {})
+            await launch.launch(job, {})
             return job.record
 
         self._records = self._for_each(start, range(self.size))

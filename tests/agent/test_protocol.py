@@ -52,7 +52,7 @@ def logged(stream):
         running = asyncio.create_task(relay.run())
         for raw in stream:
             relay.add(parse_event(raw, "stream", 0, None)[0])
-        await asyncio.wait_for(relay.flush(), 60)
+        await relay.flush(60)
         running.cancel()
 
     said = ListLog()

@@ -9,13 +9,17 @@ from typing import TYPE_CHECKING, Any, TypedDict, cast
 from airflow_zernel.agent.serve.disk import drafted, locked, private_folder, read_json
 
 if TYPE_CHECKING:
+    from collections.abc import Sequence
     from pathlib import Path
 
 RESERVE_BYTES = 2 * 2**20
 
 
 class _LaterKeys(TypedDict, total=False):
-    created_at: float  # tells the slot's jobs apart; copies of the first release lack it
+    """Copies of the first release lack these."""
+
+    created_at: float  # tells the slot's jobs apart
+    owner: str  # the attempt's id
 
 
 class Copy(_LaterKeys):
@@ -47,6 +51,11 @@ _TYPES: dict[str, Any] = {
 }
 
 
+def accepts(stored: Copy | None, copy: Copy, replaces: Sequence[Any]) -> bool:
+    """Whether a host takes a copy. It may have it already: from a repeated request, or through a shared disk."""
+    return revision(stored) in (tuple(replaces), revision(copy))
+
+
 class Records:
     """The copies on this host. A file that is damaged counts as absent, so the next write replaces it."""
 
@@ -76,17 +85,13 @@ class Records:
                 copies.append(self.read(path.stem))
         return [copy for copy in copies if copy and deployment in (None, copy["deployment"])]
 
-    def store(self, copy: Copy, decide: bool) -> tuple[int, str]:
-        """Keep the copy if it is newer, and return the revision that is here now.
-
-        Between two writes with the same count, the host that has to `decide` keeps the first. The others keep
-        the greater, so that they come to agree whatever the order.
-        """
+    def store(self, copy: Copy, replaces: Sequence[Any]) -> bool:
+        """Keep the copy, unless what is here is no longer the revision that it `replaces`."""
         try:
-            stored = self._store(copy, decide)
+            stored = self._store(copy, replaces)
         except OSError:  # a job has filled the disk, and nothing is cleaned up until its end is recorded
             self._reserve.unlink(missing_ok=True)
-            return self._store(copy, decide)
+            return self._store(copy, replaces)
         if copy["startable"] and not self._reserve.exists():
             with contextlib.suppress(OSError):
                 self._reserve.write_bytes(os.urandom(RESERVE_BYTES))
@@ -97,11 +102,9 @@ class Records:
             if self.read(copy["slot"]) == copy:
                 (self.folder / f"{copy['slot']}.json").unlink()
 
-    def _store(self, copy: Copy, decide: bool) -> tuple[int, str]:
+    def _store(self, copy: Copy, replaces: Sequence[Any]) -> bool:
         path = self.folder / f"{copy['slot']}.json"
         with drafted(path, copy) as draft, locked(self.folder / "lock"):
-            stored = revision(self.read(copy["slot"]))
-            if stored >= revision(copy) or (decide and stored[0] == copy["count"]):
-                return stored
-            draft.replace(path)
-        return revision(copy)
+            if is_accepted := accepts(self.read(copy["slot"]), copy, replaces):
+                draft.replace(path)
+        return is_accepted

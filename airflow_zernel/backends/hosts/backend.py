@@ -15,7 +15,7 @@ from airflow_zernel.agent.serve.containers import container_name
 from airflow_zernel.agent.serve.jobs import FoundNode
 from airflow_zernel.agent.serve.node import JoinInfo, folder_name
 from airflow_zernel.backends.hosts import preflight, shipping, watching
-from airflow_zernel.backends.hosts.ledger import Ledger
+from airflow_zernel.backends.hosts.ledger import ReplicatedRecordStore
 from airflow_zernel.backends.hosts.placing import Placer
 from airflow_zernel.backends.hosts.pool import HostsUnreachable, Pool, at_once
 from airflow_zernel.backends.hosts.target import LocalTarget, Options, SSHTarget
@@ -41,7 +41,7 @@ class HostsBackend:
         self._target, self._pool, self._warnings = target, pool, warnings
         self._local = isinstance(target, LocalTarget)
         self._options = target if isinstance(target, Options) else Options(gpus=_inherited_gpus())
-        self.records = Ledger(pool)
+        self.records = ReplicatedRecordStore(pool)
         self._placer = Placer(pool, self._options, target.python, one_machine=self._local)
 
     @property

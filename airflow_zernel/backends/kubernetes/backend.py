@@ -36,7 +36,6 @@ from airflow_zernel.backends.kubernetes.watching.watch import Watch
 from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.core.facts import Found, Lines, Snapshot
 from airflow_zernel.core.log import Log, NoLog, WarningList
-from airflow_zernel.core.monitor import glance
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.shipping.bundle import Bundle
 
@@ -145,7 +144,8 @@ class KubernetesBackend:
                 yield replace(fact, has_room=True) if record.hosts is None and isinstance(fact, Snapshot) else fact
 
     async def snapshot(self, record: Record, *, with_progress: bool = False) -> Snapshot:
-        return await glance(self, record)
+        async with aclosing(self.watch(record)) as facts:
+            return await anext(fact async for fact in facts if isinstance(fact, Snapshot))
 
     async def find(self, slot: str, draft: Record | None = None) -> list[Found]:
         return await SlotSearch(self.client, self.namespace, slot, draft).run()

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import itertools
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,82 +16,118 @@ from asgiref.sync import sync_to_async
 from airflow_zernel.core.facts import Lines
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Mark, Record
+from airflow_zernel.core.tasks import result_of
 
 PART_BYTES = 8 * 1024 * 1024
 PART_SECONDS = 300.0
 UNSAVED_BYTES = 8 * PART_BYTES
+# With that much waiting, reading pauses for an upload that is younger than this. After that, lines are dropped.
+SLOW_UPLOAD_SECONDS = 10.0
 DRAFT = ".draft"
 
 # Turns a URL into something with `pathlib.Path`'s methods. It, and they, may block.
 Storage = Callable[[str], Any]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Part:
     """A run of lines without a gap. Its name says where it belongs, so parts that overlap do no harm."""
 
-    name: str
-    position: str | None
+    stream: str
+    node: int
+    first: int
     end: int
+    position: str | None
     text: bytearray = field(default_factory=bytearray)
+
+    @property
+    def name(self) -> str:
+        return f"{self.node}.{''.join(filter(str.isalnum, self.stream))}.{self.first:015}.{self.end}"
 
 
 class Archive:
+    """Uploads one generation's output in the background, and keeps a bounded amount while the store is slow."""
+
     def __init__(self, record: Record, storage: Storage, log: Log) -> None:
         self._url = f"{(record.spec.log_url or '').rstrip('/')}/{record.slot}"
         self._generation, self._storage, self._log = record.generation, storage, log
-        self._unsaved: dict[str, list[_Part]] = {}
-        self._size, self._saved_at = 0, time.monotonic()
+        self._unsaved: list[_Part] = []  # oldest first
+        self._growing: dict[str, _Part] = {}  # each stream's last part, unless its upload has begun
+        self._new_bytes, self._saved_at = 0, time.monotonic()
+        self._saving: asyncio.Task[None] | None = None
         self._has_dropped = self._has_warned = False
 
     async def add(self, batch: Lines) -> None:
         if batch.first is None:
             return
-        parts = self._unsaved.setdefault(batch.stream, [])
-        if not parts or batch.first > parts[-1].end:
-            stream = "".join(filter(str.isalnum, batch.stream))
-            parts.append(_Part(f"{batch.node}.{stream}.{batch.first:015}", batch.position, batch.first))
-        new = batch.lines[parts[-1].end - batch.first :]
+        part = self._growing.get(batch.stream)
+        if not part or batch.first > part.end:
+            part = _Part(batch.stream, batch.node, batch.first, batch.first, batch.position)
+            self._growing[batch.stream] = part
+            self._unsaved.append(part)
+        new = batch.lines[part.end - batch.first :]
         text = "".join(f"[{batch.tag}] {line}\n" for line in new).encode(errors="replace")
-        parts[-1].text += text
-        parts[-1].end += len(new)
-        self._size += len(text)
-        if self._size >= PART_BYTES or time.monotonic() - self._saved_at >= PART_SECONDS:
-            await self._save()
+        part.text += text
+        part.end += len(new)
+        self._new_bytes += len(text)
+        if self._saving and self._new_bytes >= UNSAVED_BYTES:
+            await asyncio.wait([self._saving], timeout=self._saved_at + SLOW_UPLOAD_SECONDS - time.monotonic())
+            if not self._saving.done():
+                self._drop(self._unsaved)
+        is_due = self._new_bytes >= PART_BYTES or time.monotonic() - self._saved_at >= PART_SECONDS
+        if is_due and not (self._saving and not self._saving.done()):
+            self._start_saving()
 
     def hold_back(self, cursor: dict[str, Mark]) -> dict[str, Mark]:
-        """A cursor from which a later watcher also reads again what is not uploaded yet."""
+        """Return a cursor from which a later watcher also reads again what is not uploaded yet."""
         held = dict(cursor)
-        for stream, (oldest, *_) in self._unsaved.items():
-            if stream in cursor and int(oldest.name.rpartition(".")[2]) < cursor[stream].lines:
-                held[stream] = cursor[stream].replace(position=oldest.position)
+        for part in reversed(self._unsaved):
+            if part.stream in cursor and part.first < cursor[part.stream].lines:
+                held[part.stream] = cursor[part.stream].replace(position=part.position)
         return held
 
     async def close(self) -> bool:
         """Join the parts into one file for each node. Return whether all that was streamed is stored."""
-        await self._save()
+        if self._saving:
+            await self._saving
+        await self._start_saving()
         is_joined = await self._store(self._join)
         if not (is_whole := is_joined and not self._unsaved and not self._has_dropped):
             self._log.warning(f"log_dir: {self._url} lacks some of the output, so the job is not cleaned up.")
         return is_whole
 
-    async def _save(self) -> None:
-        """What a store refuses is kept for the next time, within bounds."""
-        parts = [part for parts in self._unsaved.values() for part in parts]
-        is_stored = await self._store(self._upload, parts)
-        if is_stored or sum(len(part.text) for part in parts) > UNSAVED_BYTES:
-            self._unsaved, self._has_dropped = {}, self._has_dropped or not is_stored
-        self._size, self._saved_at = 0, time.monotonic()
+    def _start_saving(self) -> asyncio.Task[None]:
+        if self._saving:
+            result_of(self._saving)
+        self._growing, self._new_bytes, self._saved_at = {}, 0, time.monotonic()
+        self._saving = asyncio.create_task(self._save([*self._unsaved]))
+        return self._saving
+
+    async def _save(self, parts: list[_Part]) -> None:
+        """Upload the parts. What a store refuses is kept for the next time, within bounds."""
+        if await self._store(self._upload, parts):
+            self._unsaved = [part for part in self._unsaved if part not in parts]
+        elif sum(len(part.text) for part in self._unsaved) > UNSAVED_BYTES:
+            self._drop(parts)
+
+    def _drop(self, parts: list[_Part]) -> None:
+        """Give these lines up. The joined file counts them."""
+        self._unsaved = [part for part in self._unsaved if part not in parts]
+        self._growing, self._new_bytes, self._has_dropped = {}, 0, True
 
     async def _store(self, action: Callable[..., None], *arguments: Any) -> bool:
+        # In a thread of its own, since a slow store must not hold the few that the event loop shares out.
+        thread = ThreadPoolExecutor(1, "zernel-upload")
         try:
             # A store fetches its connection. Before Airflow 3.3, only asgiref's threads can ask a triggerer for one.
-            await sync_to_async(action, thread_sensitive=False)(*arguments)
+            await sync_to_async(action, thread_sensitive=False, executor=thread)(*arguments)
         except Exception as error:  # each store's library has its own, and none is worth a training run
             if not self._has_warned:
                 self._log.warning(f"log_dir: cannot write to {self._url}: {error!r}")
             self._has_warned = True
             return False
+        finally:
+            thread.shutdown(wait=False)
         return True
 
     def _folder(self) -> Any:
@@ -99,7 +137,7 @@ class Archive:
         folder = self._folder()
         folder.mkdir(parents=True, exist_ok=True)
         for part in parts:
-            (folder / f"{part.name}.{part.end}").write_bytes(bytes(part.text))
+            (folder / part.name).write_bytes(bytes(part.text))
 
     def _join(self) -> None:
         """A watcher that comes late finds the parts gone, or going. What it makes of the rest must replace nothing."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -18,6 +19,9 @@ ENTRIES_PER_SECOND = 1000
 ENTRY_CHARACTERS = 4096
 # Past this much unlogged output, the noisiest node's oldest lines are left out, so the newest always get through.
 BACKLOG_CHARACTERS = 2_000_000
+# Of all nodes together: what is still logged of a backlog that there is no time for.
+LAST_LINES = 200
+MAX_NOTES = 100
 
 # Returns when one entry can be logged without blocking.
 Room = Callable[[], Awaitable[None]]
@@ -39,10 +43,14 @@ class _Stream:
 
 
 class Relay:
+    """Logs one generation's output, and our own notes about it. Adding never waits: `run` does the logging."""
+
     def __init__(self, record: Record, log: Log, room: Room = ample_room) -> None:
         self._spec, self._log, self._room = record.spec, log, room
         self._streams = {name: _Stream(mark, mark.lines) for name, mark in record.cursor.items()}
-        self._size = 0
+        self._size, self._is_hurried = 0, False
+        self._notes: deque[str] = deque(maxlen=MAX_NOTES)
+        self._cut_off: set[int] = set()
         self._busy, self._idle = asyncio.Event(), asyncio.Event()
         self._idle.set()
 
@@ -58,6 +66,8 @@ class Relay:
         if batch.first is not None:
             end = batch.first + len(batch.lines)
             if end <= stream.received:
+                if end == stream.logged.lines and not (batch.lines or stream.backlog):
+                    stream.logged = Mark(lines=end, position=batch.position)  # or a new watcher would read it again
                 return
             batch, stream.received = batch.without(max(stream.received - batch.first, 0)), end
         stream.backlog.append(batch)
@@ -66,24 +76,78 @@ class Relay:
             noisiest = max(self._streams.values(), key=lambda stream: stream.size)
             if len(noisiest.backlog) == 1:
                 break
-            dropped = noisiest.backlog.popleft()
-            noisiest.unnumbered_left_out += len(dropped.lines) if dropped.first is None else 0
-            self._resize(noisiest, -_size(dropped))
+            self._drop_oldest(noisiest)
+        self._wake()
+
+    def note(self, text: str) -> None:
+        """Log a sentence of our own, ahead of any backlog."""
+        self._notes.append(text)
+        self._wake()
+
+    def note_cut_off(self, nodes: list[int]) -> None:
+        """Say once that these nodes gave no last report, so that nobody can count what is missing of their output."""
+        if new := [node for node in nodes if node not in self._cut_off and self._is_shown(node)]:
+            self._cut_off.update(new)
+            self.note(f"No last report came from node {', '.join(map(str, new))}. Its last lines may be missing.")
+
+    async def flush(self, timeout: float, *, hurry: bool = False) -> None:
+        """Wait until all is logged. After `timeout`, log the last lines at once, and count the others.
+
+        With `hurry`, this job no longer takes turns with others.
+        """
+        self._is_hurried |= hurry
+        if not self._idle.is_set():
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._idle.wait(), timeout)
+        while self._notes:
+            self._log.info(self._notes.popleft())
+        for stream in self._streams.values():
+            self._keep_last(stream, max(LAST_LINES // len(self._streams), 1))
+            while stream.backlog:
+                self._log_entry(stream)
+
+    async def run(self) -> None:
+        try:
+            while await self._busy.wait():
+                while self._notes or any(stream.backlog for stream in self._streams.values()):
+                    await self._log_round()
+                self._busy.clear()
+                self._idle.set()
+        finally:
+            self._idle.set()
+
+    async def _log_round(self) -> None:
+        """Log the notes, and one entry of each stream that has a backlog."""
+        while self._notes:
+            await self._room()
+            if self._notes:
+                self._log.info(self._notes.popleft())
+        for stream in [stream for stream in self._streams.values() if stream.backlog]:
+            await self._room()
+            seconds = 1 / ENTRIES_PER_SECOND + self._log_entry(stream) / CHARACTERS_PER_SECOND
+            await (asyncio.sleep(0) if self._is_hurried else _pace.wait_turn(seconds))
+
+    def _wake(self) -> None:
         self._idle.clear()
         self._busy.set()
 
-    async def flush(self) -> None:
-        await self._idle.wait()
+    def _is_shown(self, node: int) -> bool:
+        return self._spec.log_nodes is None or node in self._spec.log_nodes
 
-    async def run(self) -> None:
-        while True:
-            await self._busy.wait()
-            while waiting := [stream for stream in self._streams.values() if stream.backlog]:
-                for stream in waiting:
-                    await self._room()
-                    await _pace.wait_turn(1 / ENTRIES_PER_SECOND + self._log_entry(stream) / CHARACTERS_PER_SECOND)
-            self._busy.clear()
-            self._idle.set()
+    def _keep_last(self, stream: _Stream, lines: int) -> None:
+        excess = sum(len(batch.lines) for batch in stream.backlog) - lines
+        while excess > 0:
+            batch = self._drop_oldest(stream)
+            if (excess := excess - len(batch.lines)) < 0:
+                stream.backlog.appendleft(batch.without(len(batch.lines) + excess))
+                stream.unnumbered_left_out += excess if batch.first is None else 0
+                self._resize(stream, _size(stream.backlog[0]))
+
+    def _drop_oldest(self, stream: _Stream) -> Lines:
+        dropped = stream.backlog.popleft()
+        stream.unnumbered_left_out += len(dropped.lines) if dropped.first is None else 0
+        self._resize(stream, -_size(dropped))
+        return dropped
 
     def _log_entry(self, stream: _Stream) -> int:
         """Log some of a stream's backlog as one entry, and return its length."""
@@ -91,7 +155,7 @@ class Relay:
         length = 0
         while stream.backlog and length < ENTRY_CHARACTERS:
             batch = stream.backlog.popleft()
-            shown = self._spec.log_nodes is None or batch.node in self._spec.log_nodes
+            shown = self._is_shown(batch.node)
             first = stream.logged.lines if batch.first is None else batch.first
             missing, stream.unnumbered_left_out = first - stream.logged.lines + stream.unnumbered_left_out, 0
             if missing and shown:

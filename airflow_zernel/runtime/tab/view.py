@@ -11,8 +11,8 @@ from airflow_zernel.core import accounts
 from airflow_zernel.core.diagnosis.causes import CAUSES
 from airflow_zernel.core.facts import Node, Snapshot
 from airflow_zernel.core.record import Diagnosis, Record
+from airflow_zernel.core.status import END_STATES
 from airflow_zernel.links import DASHBOARD, is_web_address
-from airflow_zernel.runtime.onlooker import ENDS
 from airflow_zernel.runtime.outcome import storable
 from airflow_zernel.runtime.tab.curves import LONGEST_NAME, Curves
 
@@ -94,7 +94,7 @@ class View(BaseModel):
 
     def _is_ahead_of(self, record: Record) -> bool:
         """As it is for a trigger that was frozen while another followed the job."""
-        return not record.verdict and (self.state in ENDS or record.generation < self.read_to[0])
+        return not record.verdict and (self.state in END_STATES or record.generation < self.read_to[0])
 
     def _see_record(self, record: Record) -> None:
         spec, verdict = record.spec, record.verdict

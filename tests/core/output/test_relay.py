@@ -1,5 +1,6 @@
 import asyncio
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -24,7 +25,7 @@ def relayed(batches, record=None):
         for each in batches:
             relay.add(each)
         running = asyncio.create_task(relay.run())
-        await relay.flush()
+        await relay.flush(60)
         running.cancel()
         return "\n".join(entries).splitlines(), relay.cursor
 
@@ -71,9 +72,9 @@ def test_what_is_no_event_is_logged_as_text(raw):
 def test_other_work_goes_on_between_the_entries_of_a_backlog():
     async def run():
         turns, seen = [], []
-        relay = Relay(draft(), lambda entry: seen.append((len(turns), len(entry))))
+        relay = Relay(draft(), SimpleNamespace(info=lambda entry: seen.append((len(turns), len(entry)))))
         relay.add(batch(0, 5000))
-        running, flushed = asyncio.create_task(relay.run()), asyncio.create_task(relay.flush())
+        running, flushed = asyncio.create_task(relay.run()), asyncio.create_task(relay.flush(60))
         while not flushed.done():
             turns.append(await asyncio.sleep(0))
         running.cancel()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator
 from typing import Literal
 
@@ -12,8 +13,8 @@ from airflow_zernel.backends.kubernetes.api.resources import Object, Resource, c
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
 from airflow_zernel.backends.kubernetes.manifests.api import discover
 from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, Kind, is_suspended
+from airflow_zernel.core.backoff import retry_until_reachable
 from airflow_zernel.core.errors import BadSpec
-from airflow_zernel.core.job import patiently
 from airflow_zernel.core.log import NoLog
 
 State = Literal["absent", "queued", "starting", "running", "succeeded", "failed"]
@@ -27,7 +28,7 @@ async def watch_object(backend: KubernetesBackend, kind: str, name: str) -> Asyn
     row = next((row for known, row in KINDS.items() if known.lower() == kind.lower()), None)
     if not row:
         raise BadSpec(f"job: {kind!r} is not a kind of job that the provider knows. It knows {', '.join(KINDS)}.")
-    resource = await patiently(lambda: _served(backend.client, row), NoLog())
+    resource = await retry_until_reachable(lambda: _served(backend.client, row), NoLog(), math.inf)
     query, changed, last = Query(resource, backend.namespace, "", own_name), asyncio.Event(), None
     async with observe(backend.credentials, query, name, changed.set) as view:
         while True:

@@ -2,7 +2,6 @@
 
 import asyncio
 
-from airflow_zernel.core.monitor import glance
 from tests.support.sites import JOB, on
 
 
@@ -14,7 +13,7 @@ def test_a_watch_that_follows_a_glance_gets_its_snapshot(runner, site):
         backend = task.operator._backend()
         try:
             record = await backend.records.read(task.value["job"])
-            return [await asyncio.wait_for(glance(backend, record), 60) for _ in range(40)]
+            return [await asyncio.wait_for(backend.snapshot(record), 60) for _ in range(40)]
         finally:
             await backend.close()
 

@@ -1,0 +1,112 @@
+"""How a worker stages a job's code, and places and starts a generation. Each step is recorded and safe to repeat."""
+
+from __future__ import annotations
+
+import secrets
+import time
+from collections.abc import Mapping
+
+from airflow_zernel.core import accounts
+from airflow_zernel.core.backoff import retry_until_reachable
+from airflow_zernel.core.decide import EXECUTION_TIMEOUT, start_timed_out
+from airflow_zernel.core.errors import NotStarted, RecordLost, Superseded, Unreachable
+from airflow_zernel.core.job import Job, read_intact
+from airflow_zernel.core.record import Diagnosis, Record, Stop
+from airflow_zernel.core.shipping.bundle import Bundle
+
+
+async def stage(job: Job, bundle: Bundle | None) -> None:
+    await job.ask(lambda: job.backend.stage(job.record, bundle, job.log))
+    await job.update(lambda record: record.replace(staged=True))
+
+
+async def launch(job: Job, secret_values: Mapping[str, str]) -> None:
+    """Place the current generation and start it.
+
+    Afterwards the record says that it has started, that it waits for room, or why it has to stop.
+    """
+    is_placed_here = job.record.hosts is None
+    if is_placed_here:
+        await _place(job)
+    record = job.record
+    if record.hosts is None or record.started or record.stop or record.verdict:
+        return
+
+    job.log.info(f"Starting {record.name}" + (f" on {', '.join(record.hosts)}." if record.hosts else "."))
+    start = _Start(job, secret_values, may_have_started=not is_placed_here)
+    try:
+        await start.run()
+    except (Superseded, RecordLost):
+        await _stop_unless_adopted(job, record)
+        raise
+
+
+class _Start:
+    """One worker's attempt to start one placed generation."""
+
+    def __init__(self, job: Job, secret_values: Mapping[str, str], *, may_have_started: bool) -> None:
+        self._job, self._record, self._secret_values = job, job.record, secret_values
+        self._token, self._may_have_started = secrets.token_hex(32), may_have_started
+
+    async def run(self) -> None:
+        try:
+            await retry_until_reachable(self._request, self._job.log, self._timeout())
+        except Unreachable as error:
+            await self._give_up(error)
+        else:
+            await self._update(started=True)
+
+    async def _request(self) -> None:
+        try:
+            await self._job.backend.start(self._record, self._secret_values, self._token)
+        except Unreachable as error:
+            self._may_have_started |= not isinstance(error, NotStarted)
+            raise
+
+    def _timeout(self) -> float:
+        """Hosts that we chose count as lost after `lost_after`. A scheduler has all of `start_timeout`."""
+        record = self._record
+        limits = [record.spec.start_timeout, *([record.lost_after] if record.hosts else [])]
+        return min(limits + ([record.deadline - time.time()] if record.deadline else []))
+
+    async def _give_up(self, error: Unreachable) -> None:
+        job, record = self._job, self._record
+        silent = error.hosts if isinstance(error, NotStarted) else []
+        if record.deadline and time.time() >= record.deadline:
+            await job.order_stop(EXECUTION_TIMEOUT)
+        elif not record.hosts:
+            await job.order_stop(start_timed_out(record, str(error)))
+        elif self._may_have_started:  # so its nodes have to confirm a stop, as after any other fault
+            message = f"The job could not be started on all of its hosts. {error}"
+            lost = Diagnosis(cause="node_lost", host=next(iter(silent), None), message=message)
+            await self._update(stop=Stop(diagnosis=lost, at=time.time()))
+        else:
+            job.log.warning(f"Job {record.name} could not be started, and goes back to the queue. {error}")
+            await job.update(lambda now: accounts.requeue(now, silent, time.time()) if self._is_unchanged(now) else now)
+
+    async def _update(self, **changes: object) -> None:
+        await self._job.update(lambda now: now.replace(**changes) if self._is_unchanged(now) else now)
+
+    def _is_unchanged(self, now: Record) -> bool:
+        return now.name == self._record.name and not (now.started or now.stop or now.verdict)
+
+
+async def _place(job: Job) -> None:
+    backend, record = job.backend, job.record
+    if record.generation > record.first_generation:
+        await job.ask(lambda: backend.remove(record.replace(generation=record.generation - 1), keep_code=True))
+    hosts = await job.ask(lambda: backend.place(record))
+
+    def placed(now: Record) -> Record:
+        if hosts is None or now.stop or now.verdict or now.hosts is not None:
+            return now
+        return (accounts.enter(now, "starting", time.time()) if hosts else now).replace(hosts=hosts)
+
+    await job.update(placed)
+
+
+async def _stop_unless_adopted(job: Job, started: Record) -> None:
+    """Stop a generation that we started too late."""
+    now, _ = await job.ask(lambda: read_intact(job.backend, started.slot))
+    if now is None or now.name != started.name or now.stop:
+        await job.ask(lambda: job.backend.stop(started))

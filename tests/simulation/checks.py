@@ -1,0 +1,147 @@
+"""The promises. Where one cannot hold, the excuse stands beside its check, and `docs/reliability.md` names it too."""
+
+import re
+from collections import Counter
+
+from airflow_zernel.core.errors import Interrupted, ZernelError
+from tests.simulation.airflow import TaskTimeout
+
+LINE = re.compile(r"\[rank \d\] line (\d+) (\d+) (\d+)")
+COUNT = re.compile(r"\[node (\d+)\] \.\.\. (\d+) lines left out")
+CUT_OFF = re.compile(r"No last report came from node ([\d, ]+)")
+
+
+class BrokenPromise(AssertionError):
+    def __init__(self, promise, details):
+        super().__init__(f"{promise}: {details}")
+        self.promise = promise
+
+
+class Checks:
+    def __init__(self, world):
+        self._world = world
+        self.broken = []
+        self._clears_before = {}  # each job, by its `created_at`
+        self._ended_after = set()  # the clears after which the task has ended, or its last try has broken off
+        self._last_holder = None
+        self._is_record_lost = False
+        self._unseen = set()  # generations whose host was silent when a lost record's job was searched for
+        self._logged, self._counted, self._cut_off = set(), Counter(), set()
+
+    def fail(self, promise, details):
+        self._world.trace(f"BROKEN: {promise}: {details}")
+        self.broken.append(BrokenPromise(promise, details))
+
+    # What happens.
+
+    def on_draft(self, now, clears):
+        """Return what makes the job's time unique."""
+        offset = len(self._clears_before) / 1024
+        self._clears_before[now + offset] = clears
+        return offset
+
+    def on_record_lost(self):
+        self._is_record_lost = True
+
+    def on_search(self, silent):
+        if self._is_record_lost:
+            generations = self._world.target.generations
+            self._unseen |= {each for each in generations if any(a.machine.name in silent for a in each.agents)}
+
+    def on_task_end(self, holder):
+        self._last_holder = holder
+        self._ended_after.add(self._world.airflow.clears)
+
+    def on_break_off(self, attempt, error):
+        self._world.trace(f"the worker breaks off: {error!r}")
+        if attempt.is_last:
+            self._ended_after.add(self._world.airflow.clears)
+        is_expected = isinstance(error, ZernelError | Interrupted | TaskTimeout) or self._world.has_crashed_a_watch
+        if not (is_expected or "cannot follow job" in str(error)):
+            self.fail("no error of our own", repr(error))
+
+    def on_trigger_cancelled(self, task, process):
+        if not (process.is_dead or getattr(task, "cancelling", lambda: True)()):
+            self.fail("no error ends silently", "a leaked cancellation ended the trigger")
+
+    def on_log(self, text, generation):
+        for line in text.split("\n"):
+            if match := LINE.fullmatch(line):
+                self._logged.add(tuple(map(int, match.groups())))
+            elif match := COUNT.match(line):
+                self._counted[generation, int(match[1])] += int(match[2])
+            elif match := CUT_OFF.match(line):
+                self._cut_off |= {(generation, int(node)) for node in match[1].split(",")}
+
+    # The checks.
+
+    def on_launch(self, new):
+        for old in self._world.target.generations:
+            if old is not new and old.has_ranks and old not in self._unseen:
+                self.fail("never two live jobs", f"{new} began beside {old}")
+            is_same_training = self._clears_before[old.created_at] == self._clears_before[new.created_at]
+            if is_same_training and self._is_known_success(old):
+                self.fail("no finished training is repeated", f"{new} began after {old}")
+
+    def _is_known_success(self, generation):
+        """A success is lost with its record, with its node's last report, or to a stop that was under way."""
+        is_whole = all(agent.state == "succeeded" and not agent.has_vanished for agent in generation.agents)
+        return is_whole and not self._is_record_lost and not getattr(generation, "was_stopped", False)
+
+    def on_success(self, record):
+        if not record.spec.wait_for_completion:
+            return
+        generation = self._world.target.generation(record)
+        if not (generation and generation.has_succeeded and record.verdict.result in (generation.id, None)):
+            self.fail("no success unless every rank succeeded", generation)
+        elif self._clears_before[generation.created_at] != self._world.airflow.clears:
+            self.fail("no success unless every rank succeeded", f"{generation} is from before the clear")
+
+    def on_stop(self, generation, record):
+        """`record` is None for a stop by name."""
+        world, stop = self._world, record and record.stop
+        cause = stop.diagnosis.cause if stop else "cancelled"
+        clears, age = self._clears_before[generation.created_at], world.latest_time() + 0.1 - generation.created_at
+        is_overdue = age >= (world.config.execution_timeout or float("inf"))
+        if cause == "cancelled":
+            is_wanted = clears == world.airflow.clears and clears not in self._ended_after
+            is_justified = not is_wanted or is_overdue or self._is_record_lost
+        elif cause in ("timeout", "unschedulable"):
+            limit = min(generation.spec.start_timeout, generation.spec.queue_timeout)
+            is_justified = is_overdue or age >= limit
+        else:
+            is_justified = not record.started or self._is_record_lost
+        if generation.is_healthy and not is_justified:
+            self.fail("no stop without a clear answer", f"{generation} was stopped as {cause}")
+        generation.was_stopped = getattr(generation, "was_stopped", False) or is_justified
+
+    def check_orphans(self, *, after_gc):
+        world, holder = self._world, self._last_holder
+        is_detached = not world.config.spec.wait_for_completion and world.airflow.state == "success"
+        # Airflow has had its chance if it called our code, let it finish, and answered its questions.
+        had_chance = holder and holder.has_noticed and holder.has_ended and not holder.process.lacked_an_answer
+        has_warned = holder and holder.process.has_warned
+        is_excused = (self._is_record_lost or world.has_lasting_fault) if after_gc else (not had_chance or has_warned)
+        for generation in world.target.generations:
+            is_unwanted = not (is_detached or generation in self._unseen)
+            if generation.is_healthy and not generation.is_deleted and is_unwanted and not is_excused:
+                self.fail("no orphan", f"{generation} runs on{' after gc' * after_gc}")
+
+    def check_lines(self, record):
+        """Of the generations whose end is recorded."""
+        if self._is_record_lost or not record:
+            return
+        for generation in self._world.target.generations:
+            if generation.number < record.generation or record.verdict:
+                for agent in generation.agents:
+                    missing = [n for n in range(agent.printed) if (generation.id, agent.index, n) not in self._logged]
+                    key = generation, agent.index
+                    if len(missing) > self._counted[key] and key not in self._cut_off:
+                        self.fail("no line is lost uncounted", f"lines {missing} of node {agent.index} of {generation}")
+
+    def may_wait(self, record):
+        """Whether the task may go on waiting: only for a started job on machines that are gone, and only aloud."""
+        world, config = self._world, self._world.config
+        holder = world.airflow.worker or world.airflow.trigger
+        has_no_limit = bool(record and record.started and not config.execution_timeout) or len(set(world.skews)) > 1
+        return bool(world.has_lasting_fault and has_no_limit and holder and holder.process.is_waiting)

@@ -1,0 +1,93 @@
+"""The simulation itself. `scripts/test simulation` runs its thousands of histories."""
+
+import asyncio
+import math
+import os
+import subprocess
+import sys
+
+import pytest
+
+from airflow_zernel.core import launch, submission, worker
+from airflow_zernel.triggers import job as trigger
+from tests.simulation.faults import FAULTS
+from tests.simulation.world import Simulation
+
+SEARCHED = 5000  # the histories that CI runs
+
+
+async def shielded(work, timeout):
+    return await asyncio.wait_for(asyncio.shield(work), timeout)
+
+
+async def nothing(*arguments):
+    pass
+
+
+# What each fix consists of, what stood there before it, and the promise that must then be found broken.
+WITHOUT = {
+    "a cancelled question is no answer": (
+        [
+            (trigger, "wait_without_cancelling", shielded),
+            (trigger, "result_of", lambda task: None if task.cancelled() else task.result()),
+        ],
+        "no stop without a clear answer",
+    ),
+    "an adoption survives a lost reply": (
+        [(submission._Submission, "_before_our_adoption", lambda self, found: found)],
+        "no finished training is repeated",
+    ),
+    "a lost record's job is found by name": (
+        [
+            (submission, "stop_strays", nothing),
+            (worker, "stop_lost_job", nothing),
+            (trigger, "stop_lost_job", nothing),
+        ],
+        "never two live jobs",
+    ),
+    "a start has a limit": (
+        [(launch._Start, "_timeout", lambda self: math.inf)],
+        "every task ends within its limits",
+    ),
+    "a worker that resumes after a timeout has a limit": (
+        [(worker, "LAST_READ_TIMEOUT", math.inf)],
+        "every task ends within its limits",
+    ),
+}
+
+
+@pytest.mark.parametrize("fix", WITHOUT)
+def test_it_finds_the_fault_when_a_fix_is_taken_out(fix, monkeypatch):
+    changes, promise = WITHOUT[fix]
+    with Simulation() as simulation:
+        with monkeypatch.context() as patch:
+            for change in changes:
+                patch.setattr(*change)
+            breaks = (
+                n for n in range(SEARCHED) if promise in [each.promise for each in simulation.run(n).checks.broken]
+            )
+            seed = next(breaks, None)
+        assert seed is not None
+        print("found in history", seed)
+        assert simulation.run(seed).checks.broken == []
+
+
+def test_histories_have_every_fault_and_every_ending():
+    with Simulation() as simulation:
+        worlds = [simulation.run(seed) for seed in range(300)]
+    assert [(seed, world.checks.broken) for seed, world in enumerate(worlds) if world.checks.broken] == []
+    assert {fault for world in worlds for fault in world.struck} == set(FAULTS)
+    assert {"success", "failed", "deleted"} <= {world.airflow.state for world in worlds}
+    assert any(world.record() and world.record().restarts for world in worlds)
+
+
+def test_a_seed_replays_its_history_in_any_process():
+    code = "from tests.simulation.world import Simulation\nwith Simulation() as s: [s.run(n, verbose=True) for n in {}]"
+
+    def trace(seeds, hash_seed):
+        command = [sys.executable, "-c", code.format(seeds)]
+        return subprocess.check_output(command, env={**os.environ, "PYTHONHASHSEED": hash_seed}, text=True)
+
+    alone = trace(range(10, 40), "1")
+    assert "FAULT" in alone
+    assert trace(range(40), "2").endswith(alone)
