@@ -63,7 +63,8 @@ def test_a_silent_node_is_replaced_only_once_it_must_have_stopped(silent, hops):
     seen = snapshot(*(node(n, presence="unreachable") if n in silent else node(n, ending=lost) for n in range(3)))
     job = decide(decide(record(3, **SAVING), seen, 0).record, seen, 0).record
     fence = hops * job.lost_after + job.spec.stop_grace + FENCE_MARGIN
-    assert [decide(job, seen, now).action for now in (fence - 1, fence)] == ["wait", "restart"]
+    assert [decide(job, seen, 0, stop_age).action for stop_age in (fence - 1, fence)] == ["wait", "restart"]
+    assert decide(job, seen, 3600, stop_age=0).action == "wait", "this watcher's clock may be an hour ahead"
     assert fence < job.longest_stop
 
 

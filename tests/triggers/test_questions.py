@@ -5,7 +5,6 @@ import secrets
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 
@@ -48,7 +47,7 @@ def test_questions_about_tasks_do_not_pile_up(monkeypatch):
     monkeypatch.setattr(job, "STATE_INTERVAL", 0)
     monkeypatch.setattr(job, "STATE_SPACING", 0)
 
-    in_each_trigger(lambda trigger: trigger._until_over(SimpleNamespace(record=SimpleNamespace(task=None))))
+    in_each_trigger(lambda trigger: job._until_over(TASK))
 
     assert answers.most_open == 1
 

@@ -27,7 +27,11 @@ def test_a_second_watcher_completes_the_log_of_one_that_died(record, tmp_path, m
     async def run():
         monkeypatch.setattr(archive_module, "PART_BYTES", 40)
         first = await feed(Archive(record, UPath, NoLog()), batch(0, 4), batch(4, 2))
-        assert first.hold_back({"s0": Mark(lines=6, position="at 6")}) == {"s0": Mark(lines=6, position="at 4")}
+        cursor = {"s0": Mark(lines=6, position="at 6")}
+        assert first.hold_back(cursor) == {"s0": Mark(lines=6, position="at 0")}, "its upload is under way"
+        while first.hold_back(cursor)["s0"].position == "at 0":
+            await asyncio.sleep(0.01)
+        assert first.hold_back(cursor) == {"s0": Mark(lines=6, position="at 4")}
         second = await feed(Archive(record, UPath, NoLog()), batch(2, 4), batch(9, 1), batch(12, 0))
         assert await second.close()
         await second.discard_parts()
