@@ -12,6 +12,8 @@ T = TypeVar("T")
 
 
 class Closable(Protocol):
+    """Something that holds a connection."""
+
     async def close(self) -> None: ...
 
 

@@ -10,7 +10,7 @@ import yaml
 from airflow.sdk import DAG
 
 from airflow_zernel import ZernelTrainOperator, targets
-from airflow_zernel.backends.hosts.target import LocalTarget, SSHTarget
+from airflow_zernel.backends.hosts.arguments import LocalArguments, SSHArguments
 from airflow_zernel.backends.kubernetes.building.options import resolve
 from airflow_zernel.cli import make_parser
 from airflow_zernel.core.arguments import TrainArguments
@@ -51,7 +51,7 @@ def test_python_imports_and_its_training_tasks_have_valid_arguments(snippet, tmp
             if task.target["type"] == "kubernetes":
                 resolve(task.target, {}, tmp_path)
             else:
-                (SSHTarget if task.target["type"] == "ssh" else LocalTarget).from_arguments(task.target)
+                (SSHArguments if task.target["type"] == "ssh" else LocalArguments).from_arguments(task.target)
 
 
 @each_in("json", "yaml")

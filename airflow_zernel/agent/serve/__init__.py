@@ -4,7 +4,7 @@ from __future__ import annotations
 
 
 def main(argv: list[str]) -> None:
-    """`STATE_DIR` on the host, or `inside PLAN_FILE CARD...` in a container that it has started."""
+    """The arguments are `STATE_DIR` on the host, or `inside PLAN_FILE CARD...` in a container."""
     if argv[0] == "inside":
         from airflow_zernel.agent.serve.inside import hold_and_run
 

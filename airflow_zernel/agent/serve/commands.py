@@ -1,4 +1,4 @@
-"""Put a question to another program, which may hang."""
+"""Run another program, which may hang."""
 
 from __future__ import annotations
 
@@ -6,25 +6,27 @@ import subprocess
 from typing import Any, NamedTuple
 
 
-class Answer(NamedTuple):
+class CommandResult(NamedTuple):
+    """The exit code and the output of a program."""
+
     code: int
     output: str
     errors: str
 
     @property
-    def complaint(self) -> str:
-        """Its last words, on one line."""
+    def last_output(self) -> str:
+        """The end of its output, on one line."""
         return " ".join((self.output + self.errors).split())[-300:]
 
 
-def ask(command: list[str], patience: float = 25, **options: Any) -> Answer | None:
-    """None if it hangs. `subprocess.run` would wait for it even so, and a process in a faulty driver never dies."""
+def run_command(command: list[str], timeout: float = 25, **options: Any) -> CommandResult | None:
+    """Return None if it hangs. `subprocess.run` would still wait, and a process in a faulty driver never dies."""
     process = subprocess.Popen(
         command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, errors="replace", **options
     )
     try:
-        output, errors = process.communicate(timeout=patience)
+        output, errors = process.communicate(timeout=timeout)
     except subprocess.TimeoutExpired:
         process.kill()
         return None
-    return Answer(process.returncode, output, errors)
+    return CommandResult(process.returncode, output, errors)

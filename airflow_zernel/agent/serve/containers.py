@@ -10,13 +10,13 @@ import os
 import shutil
 from typing import TYPE_CHECKING, NamedTuple
 
-from airflow_zernel.agent.serve.commands import ask
+from airflow_zernel.agent.serve.commands import run_command
 from airflow_zernel.agent.serve.processes import FOLDER_VARIABLE
 
 if TYPE_CHECKING:
     from pathlib import Path
 
-    from airflow_zernel.agent.serve.commands import Answer
+    from airflow_zernel.agent.serve.commands import CommandResult
     from airflow_zernel.agent.serve.gpus import Gpu
 
 # This shell holds the node's locks and leases, which an engine's daemon cannot inherit. A container can outlive
@@ -44,21 +44,21 @@ class Container(NamedTuple):
         """Return why the engine cannot be used, such as a daemon that is down, or closed to this login."""
         if not shutil.which(self.engine):
             return "is not on the PATH."
-        answer = None if self.engine == "apptainer" else ask([self.engine, "ps", "--quiet"], 10)
-        return f"does not work for {getpass.getuser()}: {answer.complaint}" if answer and answer.code else None
+        result = None if self.engine == "apptainer" else run_command([self.engine, "ps", "--quiet"], 10)
+        return f"does not work for {getpass.getuser()}: {result.last_output}" if result and result.code else None
 
-    def probe(self, inside: list[str]) -> Answer | None:
-        """Run something brief in the image. None if that would take a pull, or if the engine is slow."""
+    def probe(self, inside: list[str]) -> CommandResult | None:
+        """Run a short command in the image. Return None if that would take a pull, or if the engine is slow."""
         if self.engine == "apptainer":
             is_here = os.path.exists(self._apptainer_image)
         else:
-            found = ask([self.engine, "image", "inspect", self.image], 10)
+            found = run_command([self.engine, "image", "inspect", self.image], 10)
             is_here = bool(found and not found.code)
         if not is_here:
             return None
-        if (answer := ask(self._run(inside, [], []))) is None:
+        if (result := run_command(self._run(inside, [], []))) is None:
             self.remove()
-        return answer
+        return result
 
     @property
     def hides_gpus(self) -> bool:
@@ -82,21 +82,21 @@ class Container(NamedTuple):
         if not self.has_daemon:
             return []
         try:
-            answer = ask([self.engine, "ps", "--format={{.Names}}", f"--filter=name=^{pattern}$"])
+            result = run_command([self.engine, "ps", "--format={{.Names}}", f"--filter=name=^{pattern}$"])
         except OSError:
             return None
-        return answer.output.split() if answer and not answer.code else None
+        return result.output.split() if result and not result.code else None
 
     def remove(self) -> bool:
         """Remove the container, and return whether it is surely gone."""
         if self.has_daemon:
             with contextlib.suppress(OSError):
-                ask(self.remove_command)
+                run_command(self.remove_command)
         return self.running(self.name) == []
 
     @property
     def _apptainer_image(self) -> str:
-        """For Apptainer, which takes a bare name for a file's."""
+        """The image as Apptainer wants it. It would take a bare name for a file."""
         image = os.path.expanduser(self.image)
         return image if image.startswith("/") or "://" in image else f"docker://{image}"
 
@@ -125,4 +125,4 @@ def _bind(path: str) -> str:
     """All three engines read --mount as CSV. The shorter --volume cannot hold the colons of a timestamp."""
     row = io.StringIO()
     csv.writer(row).writerow(["type=bind", f"source={path}", f"destination={path}"])
-    return f"--mount={row.getvalue()[:-2]}"  # less the line's end
+    return f"--mount={row.getvalue()[:-2]}"  # without the line ending

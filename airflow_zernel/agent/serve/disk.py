@@ -44,7 +44,7 @@ def read_json(path: Path, keys: Iterable[str] = ()) -> Any:
 
 
 @contextlib.contextmanager
-def drafted(path: Path, content: Any) -> Iterator[Path]:
+def temporary_json(path: Path, content: Any) -> Iterator[Path]:
     """Yield a file beside `path` that is safely on disk, and can be moved over it."""
     draft = private_folder(path.parent) / f".{uuid.uuid4().hex}.part"
     try:
@@ -58,7 +58,7 @@ def drafted(path: Path, content: Any) -> Iterator[Path]:
 
 
 def write_json(path: Path, content: Any) -> None:
-    with drafted(path, content) as draft:
+    with temporary_json(path, content) as draft:
         draft.replace(path)
 
 

@@ -16,7 +16,7 @@ import threading
 import time
 from typing import NamedTuple
 
-from airflow_zernel.agent.serve.commands import ask
+from airflow_zernel.agent.serve.commands import run_command
 from airflow_zernel.agent.serve.wire import Declined
 
 # A worker whose machine dies between reserving and starting closes no connection.
@@ -31,13 +31,15 @@ _INSIDE = f"{_LEASE}/container"
 
 
 class Gpu(NamedTuple):
+    """One card of this host."""
+
     number: int
     uuid: str | None  # None without nvidia-smi
     busy: bool  # with a compute process
 
     @property
     def name(self) -> str:
-        """As CUDA_VISIBLE_DEVICES takes it. A UUID means the same card however CUDA numbers them."""
+        """Its name in CUDA_VISIBLE_DEVICES. A UUID means the same card however CUDA numbers them."""
         return self.uuid or str(self.number)
 
     def is_leased(self) -> bool:
@@ -45,6 +47,8 @@ class Gpu(NamedTuple):
 
 
 class Lease(NamedTuple):
+    """A card, and the socket that keeps others from taking it."""
+
     gpu: Gpu
     holder: socket.socket
 
@@ -59,6 +63,8 @@ def hold_from_inside(card: str) -> socket.socket | None:
 
 
 class Gpus:
+    """The cards of this host, and the reservations of jobs that have not started yet."""
+
     def __init__(self) -> None:
         self._asking, self._reserving = threading.Lock(), threading.RLock()
         self._cards: list[Gpu] | str = []  # or why they are not known
@@ -66,7 +72,7 @@ class Gpus:
         self._reserved: dict[str, list[Lease]] = {}
 
     def count(self, job: str, allowed: list[int] | None) -> dict[str, int]:
-        """What is reserved for `job` itself counts as free."""
+        """Count the cards. Those that are reserved for `job` itself count as free."""
         cards = self.cards(allowed, FRESH_SECONDS)
         own = [lease.gpu.name for lease in self._reserved.get(job, [])]
         leased = [gpu for gpu in cards if gpu.name not in own and gpu.is_leased()]
@@ -79,7 +85,7 @@ class Gpus:
             if not (leases := self._take(allowed, count)):
                 return False
             self._reserved[job] = leases
-        timer = threading.Timer(RESERVATION_SECONDS, self._lapse, (job, leases))
+        timer = threading.Timer(RESERVATION_SECONDS, self._expire, (job, leases))
         timer.daemon = True
         timer.start()
         return True
@@ -106,7 +112,7 @@ class Gpus:
         return [gpu for gpu in cards if allowed is None or gpu.number in allowed]
 
     def _inventory(self, max_age: float) -> list[Gpu]:
-        """A failure is shared too, or each task would wait out a hang in turn, and hold up the host's channel."""
+        """A failure is shared too, or each task in turn would wait for an nvidia-smi that hangs."""
         oldest = time.monotonic() - max_age
         with self._asking:
             if self._asked < oldest:
@@ -129,7 +135,7 @@ class Gpus:
         release(leases)
         return []
 
-    def _lapse(self, job: str, leases: list[Lease]) -> None:
+    def _expire(self, job: str, leases: list[Lease]) -> None:
         with self._reserving:
             if self._reserved.get(job) is leases:
                 self.release(job)
@@ -165,10 +171,10 @@ def _list_cards() -> list[Gpu]:
     return [Gpu(int(number), uuid, uuid in busy) for number, uuid in cards]
 
 
-def _query(question: str) -> list[list[str]]:
-    answer = ask(["nvidia-smi", question, "--format=csv,noheader"], SMI_SECONDS)
-    if answer is None:
+def _query(query: str) -> list[list[str]]:
+    result = run_command(["nvidia-smi", query, "--format=csv,noheader"], SMI_SECONDS)
+    if result is None:
         raise Declined("nvidia-smi hangs, which usually means a faulty GPU or driver.")
-    if answer.code not in (0, SMI_WARNING):
-        raise Declined(f"nvidia-smi fails: {answer.complaint}")
-    return [[field.strip() for field in line.split(",")] for line in answer.output.splitlines()]
+    if result.code not in (0, SMI_WARNING):
+        raise Declined(f"nvidia-smi fails: {result.last_output}")
+    return [[field.strip() for field in line.split(",")] for line in result.output.splitlines()]

@@ -12,7 +12,7 @@ from airflow_zernel.agent.serve.gpus import hold_from_inside
 
 
 def hold_and_run(plan_file: str, cards: list[str]) -> NoReturn:
-    """The ranks then hold the cards themselves, whatever becomes of the engine's client."""
+    """Lease the cards and run the agent. The ranks then hold the cards, whatever happens to the engine's client."""
     holders = [holder for card in cards if (holder := hold_from_inside(card))]
     if len(holders) < len(cards):
         sys.exit("Another job's container took the GPUs before this one had started.")

@@ -1,4 +1,4 @@
-"""Whether this host can run a job. It imports no framework, and so takes a fraction of a second."""
+"""Check whether this host can run a job. It imports no framework, and so takes a fraction of a second."""
 
 from __future__ import annotations
 
@@ -15,20 +15,20 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.agent.peers import network
 from airflow_zernel.agent.serve import software
-from airflow_zernel.agent.serve.commands import ask
+from airflow_zernel.agent.serve.commands import run_command
 from airflow_zernel.agent.serve.containers import Container
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
 
-LEAST_DISK = 64 * 2**20
-LITTLE_DISK = 2**30
-DIAL_SECONDS = 10
+MIN_FREE_BYTES = 64 * 2**20
+LOW_FREE_BYTES = 2**30
+CONNECT_SECONDS = 10
 
 
 def inspect(state: Path, plan: dict[str, Any], container: list[Any] | None) -> dict[str, list[str]]:
-    lack = software.shortfall(plan, Container(*container) if container else None)
-    problems, warnings = [lack] if lack else [], list(_logind())
+    missing = software.find_problem(plan, Container(*container) if container else None)
+    problems, warnings = [missing] if missing else [], list(_logind_warnings())
     folders = {"state_dir": str(state), "checkpoint_dir": plan["checkpoint_dir"], "log_dir": plan["log_dir"]}
     for name, path in folders.items():
         if not path or not path.startswith(("/", "~")):
@@ -39,8 +39,8 @@ def inspect(state: Path, plan: dict[str, Any], container: list[Any] | None) -> d
             # `setup` may mount it, or make it with sudo.
             found = warnings if plan["setup"] and not container else problems
             found.append(f"{name}: {existing} is not a folder that {getpass.getuser()} may write to.")
-        elif (free := shutil.disk_usage(existing).free) < LITTLE_DISK:
-            found = problems if free < LEAST_DISK else warnings
+        elif (free := shutil.disk_usage(existing).free) < LOW_FREE_BYTES:
+            found = problems if free < MIN_FREE_BYTES else warnings
             found.append(f"{name}: only {free // 2**20} MiB are free in {existing}.")
     if plan["interface"] and not network.addresses(plan["interface"]):
         names = ", ".join(name for _, name in socket.if_nameindex())
@@ -48,7 +48,7 @@ def inspect(state: Path, plan: dict[str, Any], container: list[Any] | None) -> d
     return {"problems": problems, "warnings": warnings}
 
 
-def _logind() -> Iterator[str]:
+def _logind_warnings() -> Iterator[str]:
     if "SSH_CONNECTION" not in os.environ or not os.getuid():
         return
     if _logind_says("KillUserProcesses"):
@@ -66,34 +66,34 @@ def _logind() -> Iterator[str]:
 def _logind_says(setting: str) -> bool:
     manager = ["org.freedesktop.login1", "/org/freedesktop/login1", "org.freedesktop.login1.Manager"]
     try:
-        answer = ask(["busctl", "--timeout=2", "get-property", *manager, setting], 5)
+        result = run_command(["busctl", "--timeout=2", "get-property", *manager, setting], 5)
     except OSError:
         return False
-    return bool(answer and answer.output.strip() == "b true")
+    return bool(result and result.output.strip() == "b true")
 
 
-def await_calls(interface: str | None) -> dict[str, Any]:
+def listen(interface: str | None) -> dict[str, Any]:
     """Listen for a short while, as node 0 will. The greeting tells this host from another with the same address."""
     listener, greeting = network.listen(0), uuid.uuid4().hex
-    listener.settimeout(3 * DIAL_SECONDS)
+    listener.settimeout(3 * CONNECT_SECONDS)
 
     def answer() -> None:
         with listener, contextlib.suppress(OSError):
             while True:
-                with listener.accept()[0] as caller:
-                    caller.sendall(greeting.encode())
+                with listener.accept()[0] as peer:
+                    peer.sendall(greeting.encode())
 
     threading.Thread(target=answer, daemon=True).start()
     return {"addresses": network.addresses(interface), "port": listener.getsockname()[1], "greeting": greeting}
 
 
-def call(addresses: list[str], port: int, greeting: str) -> bool:
-    def dial(address: str) -> bool:
-        with contextlib.suppress(OSError), socket.create_connection((address, port), DIAL_SECONDS) as line:
-            return line.recv(len(greeting)) == greeting.encode()
+def connect(addresses: list[str], port: int, greeting: str) -> bool:
+    def attempt(address: str) -> bool:
+        with contextlib.suppress(OSError), socket.create_connection((address, port), CONNECT_SECONDS) as peer:
+            return peer.recv(len(greeting)) == greeting.encode()
         return False
 
-    callers = ThreadPoolExecutor(len(addresses) + 1)
-    calls = [callers.submit(dial, address) for address in addresses]
-    callers.shutdown(wait=False)
-    return any(done.result() for done in as_completed(calls))
+    threads = ThreadPoolExecutor(len(addresses) + 1)
+    attempts = [threads.submit(attempt, address) for address in addresses]
+    threads.shutdown(wait=False)
+    return any(done.result() for done in as_completed(attempts))

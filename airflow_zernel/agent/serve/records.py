@@ -6,7 +6,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
-from airflow_zernel.agent.serve.disk import drafted, locked, private_folder, read_json
+from airflow_zernel.agent.serve.disk import locked, private_folder, read_json, temporary_json
 
 if TYPE_CHECKING:
     from collections.abc import Sequence
@@ -104,7 +104,7 @@ class Records:
 
     def _store(self, copy: Copy, replaces: Sequence[Any]) -> bool:
         path = self.folder / f"{copy['slot']}.json"
-        with drafted(path, copy) as draft, locked(self.folder / "lock"):
+        with temporary_json(path, copy) as draft, locked(self.folder / "lock"):
             if is_accepted := accepts(self.read(copy["slot"]), copy, replaces):
                 draft.replace(path)
         return is_accepted

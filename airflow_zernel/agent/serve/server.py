@@ -72,8 +72,8 @@ def _operations(state: Path) -> dict[str, Callable[..., Any]]:
         "jobs.clear": jobs.clear,
         "jobs.remove": jobs.remove,
         "preflight.inspect": partial(preflight.inspect, state),
-        "preflight.await_calls": preflight.await_calls,
-        "preflight.call": preflight.call,
+        "preflight.listen": preflight.listen,
+        "preflight.connect": preflight.connect,
         "prune": partial(prune, state, records, jobs, bundles),
     }
 

@@ -18,7 +18,7 @@ from airflow_zernel.backends.hosts import preflight, shipping, watching
 from airflow_zernel.backends.hosts.ledger import ReplicatedRecordStore
 from airflow_zernel.backends.hosts.placing import Placer
 from airflow_zernel.backends.hosts.pool import HostsUnreachable, Pool, at_once
-from airflow_zernel.backends.hosts.target import LocalTarget, Options, SSHTarget
+from airflow_zernel.backends.hosts.target import PoolTarget
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import BadSpec, NotStarted, Refused, Unreachable
 from airflow_zernel.core.facts import Found, Lines, Node, Snapshot
@@ -35,31 +35,32 @@ MAX_OUTPUT_BYTES, MAX_OUTPUT_BYTES_TO_UPLOAD = 32 * 2**20, 512 * 2**20
 
 
 class HostsBackend:
+    """The `Backend` of a pool of hosts. A local target is a pool of one host, which takes all of a job's nodes."""
+
     code_limit = 2**30
 
-    def __init__(self, target: LocalTarget | SSHTarget, pool: Pool, warnings: Sequence[str] = ()) -> None:
-        self._target, self._pool, self._warnings = target, pool, warnings
-        self._local = isinstance(target, LocalTarget)
-        self._options = target if isinstance(target, Options) else Options(gpus=_inherited_gpus())
+    def __init__(self, target: PoolTarget, pool: Pool, warnings: Sequence[str] = ()) -> None:
+        self._stored_target, self._pool, self._warnings = target, pool, warnings
+        self._target = target.replace(gpus=_inherited_gpus()) if target.is_local else target
         self.records = ReplicatedRecordStore(pool)
-        self._placer = Placer(pool, self._options, target.python, one_machine=self._local)
+        self._placer = Placer(pool, self._target)
 
     @property
     def target(self) -> dict[str, Any]:
-        return self._target.model_dump(exclude_none=True)
+        return self._stored_target.model_dump(exclude_unset=True, exclude_none=True)
 
     @property
     def lost_after(self) -> float:
-        return self._options.lost_after
+        return self._target.lost_after
 
     def plan(self, record: Record) -> str:
         self._validate(record)
-        spec, options = record.spec, self._options
+        spec, target = record.spec, self._target
         program = spec.command or ([spec.script] if spec.script else ["-m", spec.module or ""])
-        engine = options.container and shlex.join([options.container, *options.container_args, spec.image or ""])
+        engine = target.container and shlex.join([target.container, *target.container_args, spec.image or ""])
         rows = {
             "job": record.name,
-            "hosts": "this machine" if self._local else ", ".join(record.hosts or self._pool.names),
+            "hosts": "this machine" if self._target.is_local else ", ".join(record.hosts or self._pool.names),
             "nodes": f"{spec.nodes}, each with {spec.processes} process(es) and {spec.gpus_per_node} GPU(s)",
             "container": engine,
             "python": self._target.python,
@@ -79,14 +80,13 @@ class HostsBackend:
         self._validate(record)
         for warning in self._warnings:
             log.warning(warning)
-        if record.spec.image and not self._options.container:
-            log.info(
-                f"image is unused: {'a local job' if self._local else 'without container=, the job'} has no container."
-            )
+        if record.spec.image and not self._target.container:
+            why = "a local job has no container" if self._target.is_local else "the target has no container= set"
+            log.info(f"image is not used, since {why}.")
         needed = self._placer.hosts_needed(record)
-        fit = preflight.judge(await self._placer.survey(record), needed, log)
-        if len(fit) >= needed > 1:
-            await preflight.check_network(self._pool, fit, needed, self._options.interface, log)
+        usable = preflight.usable_hosts(await self._placer.survey(record), needed, log)
+        if len(usable) >= needed > 1:
+            await preflight.check_network(self._pool, usable, needed, self._target.interface, log)
 
     async def stage(self, record: Record, bundle: Bundle | None, log: Log) -> None:
         if bundle:
@@ -101,7 +101,7 @@ class HostsBackend:
         try:
             await self.records.spread(record)
             if record.code:
-                await shipping.complete(self._pool, record.code, record.hosts)
+                await shipping.copy_to_hosts(self._pool, record.code, record.hosts)
         except Unreachable as error:
             raise NotStarted(str(error), error.hosts if isinstance(error, HostsUnreachable) else []) from None
         link = await self._start_node(record, 0, secrets, {"token": token, "addresses": [], "port": 0})
@@ -121,7 +121,7 @@ class HostsBackend:
         return await (watching.snapshot(self._pool, record) if record.hosts else self._snapshot_of_queue(record))
 
     async def find(self, slot: str, draft: Record | None = None) -> list[Found]:
-        answers = await self._pool.ask_all(self._pool.names, "jobs.find", slot=slot, engine=self._options.container)
+        answers = await self._pool.ask_all(self._pool.names, "jobs.find", slot=slot, engine=self._target.container)
         if not answers.given:
             raise answers.error()
         seen: list[tuple[str, FoundNode]] = [(host, node) for host, nodes in answers.given.items() for node in nodes]
@@ -145,11 +145,11 @@ class HostsBackend:
             {name: self._stop_node(host, record.slot, name, record.spec.stop_grace) for name, host in nodes.items()}
         )
         await self._placer.release(record.name)
-        if told.missing:  # even a refusal, as of a full disk: the node's peers may stop it, so go on watching
+        if told.missing:  # a refusal too, as from a full disk: the node may still stop, so go on watching
             raise Unreachable(str(told.error()))
 
     async def remove(self, record: Record, *, keep_code: bool = False) -> None:
-        """Code stays for the next job that ships the same, and is pruned by age, as is what a silent host keeps."""
+        """The code stays for later jobs. It is pruned by age, and so is whatever a silent host still has."""
         hosts = [*(record.hosts or ()), *self._pool.names]
         await self._pool.ask_all(hosts, "jobs.remove", slot=record.slot, generation=record.generation)
 
@@ -171,15 +171,15 @@ class HostsBackend:
             await cancel_all([pruning])
 
     def _validate(self, record: Record) -> None:
-        spec, options, pool = record.spec, self._options, self._pool.names
+        spec, target, pool = record.spec, self._target, self._pool.names
         if self._placer.hosts_needed(record) > len(pool):
             raise BadSpec(f"nodes: {spec.nodes} nodes need as many hosts, and the target has only {', '.join(pool)}.")
-        if options.gpus and spec.gpus_per_node > len(options.gpus):
-            raise BadSpec(f"gpus_per_node: {spec.gpus_per_node} can never fit in the target's gpus={options.gpus}.")
-        if options.container and not spec.image:
-            raise BadSpec(f"image: set it, since the target has container={options.container!r}.")
-        if options.container and spec.image and spec.image.startswith("-"):
-            raise BadSpec(f"image: {spec.image!r} is no image's name. Options for the engine go in container_args.")
+        if target.gpus and spec.gpus_per_node > len(target.gpus):
+            raise BadSpec(f"gpus_per_node: {spec.gpus_per_node} can never fit in the target's gpus={target.gpus}.")
+        if target.container and not spec.image:
+            raise BadSpec(f"image: this is required, since the target has container={target.container!r}.")
+        if target.container and spec.image and spec.image.startswith("-"):
+            raise BadSpec(f"image: {spec.image!r} is not an image name. Put the engine's options in container_args.")
         for name, reference in spec.secrets.items():
             if reference.startswith("k8s:"):
                 raise BadSpec(f"secrets[{name!r}]: 'k8s:' works only on Kubernetes. Use 'conn:' or 'var:' here.")
@@ -188,14 +188,14 @@ class HostsBackend:
         self, record: Record, index: int, secrets: Mapping[str, str], link: JoinInfo
     ) -> JoinInfo | None:
         assert record.hosts
-        options = self._options
+        target = self._target
         plan = record.plan(
             node=index,
             python=self._target.python,
             leader=link["addresses"],
             link_port=link["port"],
-            interface=options.interface,
-            master_port=options.master_port,
+            interface=target.interface,
+            master_port=target.master_port,
         )
         started: JoinInfo | None = await self._pool.ask(
             record.hosts[index],
@@ -207,17 +207,17 @@ class HostsBackend:
             secrets=dict(secrets),
             token=link["token"],
             code=record.code,
-            container_fields=options.container_for(
+            container_fields=target.container_for(
                 record.spec.image, container_name(record.slot, record.generation, index)
             ),
-            loopback=self._local,
-            gpus=options.gpus,
+            loopback=self._target.is_local,
+            gpus=target.gpus,
             max_output_bytes=MAX_OUTPUT_BYTES_TO_UPLOAD if record.spec.log_url else MAX_OUTPUT_BYTES,
         )
         return started
 
     async def _stop_node(self, host: str, slot: str, name: str, stop_grace: float) -> None:
-        engine = self._options.container
+        engine = self._target.container
         await self._pool.ask(host, "jobs.stop", slot=slot, name=name, stop_grace=stop_grace, engine=engine)
 
     async def _snapshot_of_queue(self, record: Record) -> Snapshot:

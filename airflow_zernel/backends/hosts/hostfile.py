@@ -28,6 +28,8 @@ _SLOTS = re.compile(r"\s+(?:slots|max[-_]slots|cpu)\s*=\s*(\S*)", re.IGNORECASE)
 
 
 class Address(NamedTuple):
+    """A host, with the user and the port if its name gives them."""
+
     host: str
     user: str | None = None
     port: int | None = None

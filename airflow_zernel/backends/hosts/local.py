@@ -11,23 +11,27 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from airflow_zernel.backends.hosts.arguments import LocalArguments
 from airflow_zernel.backends.hosts.backend import HostsBackend
 from airflow_zernel.backends.hosts.pool import Pool
 from airflow_zernel.backends.hosts.session import Shell
-from airflow_zernel.backends.hosts.target import LocalTarget
+from airflow_zernel.backends.hosts.target import PoolTarget
 from airflow_zernel.core.backend import Backend
 
 # These hold Airflow's database password, keys, connections and variables. A job gets only its own `secrets`.
 _PRIVATE = ("AIRFLOW__", "AIRFLOW_CONN_", "AIRFLOW_VAR_", "_AIRFLOW")
 
 
-def local_backend(target: Mapping[str, Any]) -> Backend:
-    settings = LocalTarget.from_arguments(target)
-    return HostsBackend(settings, Pool(["localhost"], lambda _: _Subprocess(), settings.state_dir, [sys.executable]))
+def local_backend(target: Mapping[str, Any], *, is_stored: bool = False) -> Backend:
+    """Make the backend of a user's `targets.local`, or of one that was stored."""
+    settings = PoolTarget(**target) if is_stored else LocalArguments.from_arguments(target).resolve()
+    return HostsBackend(settings, Pool(["localhost"], lambda _: LocalRoute(), settings.state_dir, [sys.executable]))
 
 
 @dataclass(frozen=True)
-class _Subprocess:
+class LocalRoute:
+    """The way to this machine: a shell as a subprocess."""
+
     async def open(self, on_answer: Callable[[], None]) -> Shell:
         on_answer()
         environment = {name: value for name, value in os.environ.items() if not name.startswith(_PRIVATE)}

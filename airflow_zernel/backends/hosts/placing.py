@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
-from airflow_zernel.backends.hosts.target import Options
+from airflow_zernel.backends.hosts.target import PoolTarget
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import Refused
 from airflow_zernel.core.record import Record
@@ -19,30 +19,36 @@ INSPECTION_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Report:
-    problems: list[str]  # waiting cures none of these
+class HostReport:
+    """Whether one host can run a job now."""
+
+    problems: list[str]  # waiting does not fix these
     warnings: list[str] = field(default_factory=list)
     taken: str | None = None  # who has the GPUs that the job needs
 
 
 @dataclass(frozen=True)
 class Survey:
-    reports: Answers[Report]
+    """Whether the pool can run a job now, and on which hosts."""
+
+    reports: Answers[HostReport]
     free: list[str]  # best first
     waiting: str | None  # None if the job fits now
 
 
 class Placer:
-    def __init__(self, pool: Pool, options: Options, python: str, *, one_machine: bool) -> None:
-        self._pool, self._options, self._python, self._one_machine = pool, options, python, one_machine
+    """Finds the hosts on which a job fits, and holds their GPUs until it has started."""
+
+    def __init__(self, pool: Pool, target: PoolTarget) -> None:
+        self._pool, self._target = pool, target
         self._inspections: dict[str, tuple[float, dict[str, Any], Any]] = {}
         self._reserved: dict[str, list[str]] = {}
 
     def hosts_needed(self, record: Record) -> int:
-        return 1 if self._one_machine else record.spec.nodes
+        return 1 if self._target.is_local else record.spec.nodes
 
     def preference(self, record: Record) -> list[str]:
-        """Of the hosts to avoid, the latest offender comes last."""
+        """Return the hosts, best first. Those that were blamed for a failure come last, and the latest at the end."""
         blame = {name: position for position, name in enumerate(record.avoid)}
         return sorted(self._pool.names, key=lambda name: blame.get(name, -1))
 
@@ -62,8 +68,8 @@ class Placer:
             if survey.waiting:
                 break
             if chosen := await self._reserve(record, survey.free):
-                return chosen * record.spec.nodes if self._one_machine else chosen
-            await backoff.sleep()  # two tasks that each got half must not meet again
+                return chosen * record.spec.nodes if self._target.is_local else chosen
+            await backoff.sleep()  # so that two tasks that each got half do not collide again
         return None
 
     async def release(self, job: str | None = None) -> None:
@@ -76,7 +82,7 @@ class Placer:
         needed = self.hosts_needed(record)
         chosen: list[str] = []
         while len(chosen) < needed <= len(chosen) + len(free):
-            # The first alone: of tasks that race for the same hosts, one then gets them all.
+            # Reserve the first host alone. Of the tasks that race for the same hosts, one then gets them all.
             count = needed - len(chosen) if chosen or not record.spec.gpus_per_node else 1
             batch, free = free[:count], free[count:]
             taken = await at_once({name: self._take(name, record) for name in batch})
@@ -90,44 +96,43 @@ class Placer:
         if not (count := self._gpus_needed(record)):
             return True
         self._reserved.setdefault(record.name, []).append(name)
-        return bool(
-            await self._pool.ask(name, "gpus.reserve", job=record.name, allowed=self._options.gpus, count=count)
-        )
+        return bool(await self._pool.ask(name, "gpus.reserve", job=record.name, allowed=self._target.gpus, count=count))
 
-    async def _report(self, name: str, record: Record) -> Report:
+    async def _report(self, name: str, record: Record) -> HostReport:
         inspection = await self._inspect(name, record)
         problems, warnings, needed = inspection["problems"], inspection["warnings"], self._gpus_needed(record)
         if not needed:
             await self._pool.ask(name, "records.peek", slot=record.slot)  # it may have gone down since
-            return Report(problems, warnings)
+            return HostReport(problems, warnings)
         try:
-            gpus = await self._pool.ask(name, "gpus.count", job=record.name, allowed=self._options.gpus)
+            gpus = await self._pool.ask(name, "gpus.count", job=record.name, allowed=self._target.gpus)
         except Refused as error:
-            return Report([*problems, str(error).removeprefix(f"{name}: ")], warnings)
+            return HostReport([*problems, str(error).removeprefix(f"{name}: ")], warnings)
         if gpus["total"] < needed:
-            return Report([*problems, f"gpus_per_node: the job needs {needed} here, of {gpus['total']}."], warnings)
+            too_few = f"gpus_per_node: the job needs {needed} on this host, which has {gpus['total']}."
+            return HostReport([*problems, too_few], warnings)
         if gpus["total"] - gpus["leased"] - gpus["busy"] >= needed:
-            return Report(problems, warnings)
+            return HostReport(problems, warnings)
         users = {"leased to other tasks": gpus["leased"], "used by other processes": gpus["busy"]}
         taken = " and ".join(f"{count} {who}" for who, count in users.items() if count)
-        return Report(problems, warnings, taken=f"of {gpus['total']} GPUs, {taken}")
+        return HostReport(problems, warnings, taken=f"of {gpus['total']} GPUs, {taken}")
 
     async def _inspect(self, name: str, record: Record) -> Any:
-        plan = asdict(replace(record.plan(python=self._python, interface=self._options.interface), files={}))
+        plan = asdict(replace(record.plan(python=self._target.python, interface=self._target.interface), files={}))
         when, inspected, inspection = self._inspections.get(name, (0, None, None))
         if inspected != plan or time.monotonic() - when > INSPECTION_SECONDS:
             if record.generation > 1:  # the host may have been away when the last one was stopped
                 await self._pool.ask(name, "jobs.clear", slot=record.slot, generation=record.generation - 1)
-            container = self._options.container_for(record.spec.image, f"zernel-preflight-{uuid.uuid4().hex}")
+            container = self._target.container_for(record.spec.image, f"zernel-preflight-{uuid.uuid4().hex}")
             inspection = await self._pool.ask(name, "preflight.inspect", plan=plan, container=container)
             self._inspections[name] = time.monotonic(), plan, inspection
         return inspection
 
     def _gpus_needed(self, record: Record) -> int:
-        """On each host."""
-        return record.spec.gpus_per_node * (record.spec.nodes if self._one_machine else 1)
+        """Return how many GPUs the job needs on each host."""
+        return record.spec.gpus_per_node * (record.spec.nodes if self._target.is_local else 1)
 
-    def _shortage(self, record: Record, reports: Answers[Report]) -> str:
+    def _shortage(self, record: Record, reports: Answers[HostReport]) -> str:
         hosts, gpus = self.hosts_needed(record), self._gpus_needed(record)
         wanted = f"{hosts} host{'s' * (hosts > 1)}" + (f" with {gpus} free GPU{'s' * (gpus > 1)}" if gpus else "")
         reasons = [
@@ -138,6 +143,6 @@ class Placer:
         return f"{wanted} ({_list([*reports.missing.values(), *reasons])})"
 
 
-def _list(reasons: Iterable[object], most: int = 8) -> str:
+def _list(reasons: Iterable[object], limit: int = 8) -> str:
     texts = [str(reason).rstrip(".") for reason in reasons]
-    return "; ".join(texts[:most] + ([f"and {len(texts) - most} more"] if texts[most:] else []))
+    return "; ".join(texts[:limit] + ([f"and {len(texts) - limit} more"] if texts[limit:] else []))

@@ -1,4 +1,4 @@
-"""One conversation with a host's `serve`, which carries the requests of every job at once."""
+"""One channel to a host's `serve`, which carries the requests of every job at once."""
 
 from __future__ import annotations
 
@@ -186,7 +186,7 @@ class Session:
         except EOFError:
             await asyncio.wait(self._tasks, timeout=2)
             said = " / ".join(line.decode(errors="replace").strip() for line in self._other_output)
-            raise Refused(f"its shell ended before the agent started. It said: {said[-600:] or 'nothing'}") from None
+            raise Refused(f"its shell ended before the agent started. It printed: {said[-600:] or 'nothing'}") from None
         return line.decode(errors="replace").removeprefix(MARKER).strip()
 
     async def _line(self) -> bytes:

@@ -8,18 +8,22 @@ from typing import Any
 from airflow.sdk import BaseHook, Connection
 from airflow.sdk.log import mask_secret
 
+from airflow_zernel.backends.hosts.arguments import SSHArguments
 from airflow_zernel.backends.hosts.hostfile import expand_hosts, parse_address
 from airflow_zernel.backends.hosts.ssh.login import Login, read_login
 from airflow_zernel.backends.hosts.ssh.route import SSHRoute, ssh_backend
-from airflow_zernel.backends.hosts.target import SSHTarget
+from airflow_zernel.backends.hosts.target import PoolTarget
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.runtime.connections.fetches import SharedFetch
 
 
-def pool_backend(conn_id: str, target: Mapping[str, Any], asked_at: float | None = None) -> Backend:
+def pool_backend(
+    conn_id: str, target: Mapping[str, Any], asked_at: float | None = None, *, is_stored: bool = False
+) -> Backend:
     """It fetches connections, reads files and decrypts keys, so an event loop has to call it in a thread."""
-    settings = SSHTarget.from_arguments({**target, "conn_id": conn_id}).with_hostfile_read()
+    target = {**target, "conn_id": conn_id}
+    settings = PoolTarget(**target) if is_stored else SSHArguments.from_arguments(target).resolve()
     connection, login = _account(conn_id, settings.known_hosts, asked_at=asked_at)
     if not settings.hosts:
         settings = settings.replace(hosts=_hosts(connection, "hosts: give hosts or hostfile, since"))

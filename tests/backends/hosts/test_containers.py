@@ -116,6 +116,25 @@ def test_a_stop_gives_grace_and_a_killed_engine_leaves_no_container(engine):
     assert not engine.leftovers("gpu1") + engine.leftovers("gpu2")
 
 
+def test_a_container_is_found_and_gets_its_grace_after_state_dir_was_deleted(engine, hosts):
+    shared = hosts.new_shared_folder()
+    script = f"import os, signal, sys; signal.signal(15, lambda *_: sys.exit(os.mkdir(sys.argv[1]))); {HOLD}"
+    spec = {"checkpoint_dir": str(shared.there), "args": [f"{shared.there}/saved"], "stop_grace": 60}
+    driver = engine.driver(hosts="gpu1", state_dir="~/state")
+    record = driver.submit(new_record(script, image=engine.image, **spec))
+    driver.until_holding(record)
+    driver.close()
+    wait_until(lambda: not any(MARKER in command for command in engine.account.commands("gpu1")), "serve to go")
+    engine.account.run("gpu1", "mv state gone; rm -rf gone")
+
+    (found,) = driver.find(record.slot)
+    assert (found.where, found.is_alive) == ("gpu1", True)
+    driver.call(found.stop())
+    wait_until(lambda: not driver.find(record.slot)[0].is_alive, "the node to end", 50)
+    assert (shared.here / "saved").exists()
+    assert not engine.leftovers("gpu1")
+
+
 def test_a_container_holds_its_lease_until_it_is_stopped(engine):
     smi = NvidiaSmi(engine.account.programs.here, 2)
     smi.run_foreign_processes_on(0)

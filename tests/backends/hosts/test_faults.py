@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_zernel.core.errors import Unreachable
+from airflow_zernel.core.errors import NotStarted, Unreachable
 from tests.support.driving import HOLD, new_bundle, new_record
 
 pytestmark = pytest.mark.exclusive
@@ -80,5 +80,15 @@ def test_a_dead_host_does_not_hold_up_a_job_for_its_whole_timeout(pool, hosts):
     driver = pool({"extra": {**hosts.connection()["extra"], "conn_timeout": 3600}})
     record = new_record(nodes=2)
     driver.check(record)
-    assert driver.said == ["WARNING: not using gpu1: it does not answer"]
+    assert driver.said == ["WARNING: Not using gpu1: it does not answer"]
     assert [node.host for node in driver.run(record).nodes] == ["gpu2", "gpu3"]
+
+
+def test_a_start_that_reached_no_node_says_so_and_names_the_silent_host(pool, hosts):
+    driver = pool()
+    record = driver.placed(new_record(HOLD, nodes=2, args=["never-started"]))
+    hosts.cut_from_airflow("gpu2")
+    with pytest.raises(NotStarted) as caught:
+        driver.start(record, {}, "token")
+    assert caught.value.hosts == ["gpu2"]
+    assert driver.find(record.slot) == []

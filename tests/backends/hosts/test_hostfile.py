@@ -5,8 +5,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from airflow_zernel import targets
+from airflow_zernel.backends.hosts import local_backend
+from airflow_zernel.backends.hosts.arguments import SSHArguments
 from airflow_zernel.backends.hosts.hostfile import Address, expand_hosts, parse_address, read_hostfile
-from airflow_zernel.backends.hosts.target import SSHTarget
 from airflow_zernel.core.errors import BadSpec
 
 # The fixture's one file is written anew for each example.
@@ -107,7 +108,7 @@ def test_an_address_has_a_user_a_host_and_a_port(text, address):
 def test_rendered_text_means_the_same_as_lists_and_numbers():
     rendered = targets.ssh(hosts="gpu[1,2], gpu3", gpus="[1, 0]", master_port="29500", lost_after="30")
     typed = targets.ssh(hosts=["gpu1", "gpu2", "gpu3"], gpus=[0, 1], master_port=29500, lost_after=30)
-    assert SSHTarget.from_arguments(rendered) == SSHTarget.from_arguments(typed)
+    assert SSHArguments.from_arguments(rendered) == SSHArguments.from_arguments(typed)
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ def test_rendered_text_means_the_same_as_lists_and_numbers():
 )
 def test_a_bad_argument_is_named(arguments, message):
     with pytest.raises(BadSpec, match=message):
-        SSHTarget.from_arguments(targets.ssh(**arguments)).with_hostfile_read()
+        SSHArguments.from_arguments(targets.ssh(**arguments)).resolve()
 
 
 @st.composite
@@ -178,3 +179,10 @@ def test_any_file_gives_a_message_or_hosts_that_survive_being_stored(read, conte
         assert re.search(r", line \d+: |is not Unicode text|names no host", str(error))
     else:
         assert expand_hosts(hosts) == expand_hosts(",".join(hosts)) == hosts
+
+
+def test_a_stored_target_is_usable_though_it_breaks_a_rule_for_input():
+    stored = {"type": "local", "python": "python3", "state_dir": "/data/12:00"}
+    with pytest.raises(BadSpec, match="no colon"):
+        local_backend(stored)
+    assert local_backend(stored, is_stored=True).target == stored

@@ -70,7 +70,7 @@ def test_a_job_that_does_not_fit_says_why_and_gets_room_when_the_other_ends(smi,
 
 
 def test_a_job_that_can_never_fit_fails_at_once(smi, local):
-    with pytest.raises(Refused, match="localhost: gpus_per_node: the job needs 6 here, of 4"):
+    with pytest.raises(Refused, match="localhost: gpus_per_node: the job needs 6 on this host, which has 4"):
         local.check(new_record(nodes=2, gpus_per_node=3))
     smi.fail("Failed to initialize NVML: Driver/library version mismatch\nNVML library version: 550.54")
     with pytest.raises(Refused, match=r"nvidia-smi fails: .*Driver/library version mismatch"):

@@ -33,7 +33,7 @@ def test_a_host_that_falls_short_is_left_out_if_there_are_enough_others(pool, ac
     driver, record = pool(account.login), new_record(nodes=2)
     driver.check(record)
     (warning,) = driver.said
-    assert warning.startswith(f"WARNING: not using gpu1: state_dir: cannot write to {account.home}/states/")
+    assert warning.startswith(f"WARNING: Not using gpu1: state_dir: cannot write to {account.home}/states/")
     assert [node.host for node in driver.run(record).nodes] == ["gpu2", "gpu3"]
 
 
@@ -64,7 +64,7 @@ def test_what_setup_has_not_provided_is_named_by_the_node(runner, state, tmp_pat
 
 def test_an_unused_image_is_mentioned(local):
     local.check(new_record(image="ranker:12"))
-    assert local.said == ["image is unused: a local job has no container."]
+    assert local.said == ["image is not used, since a local job has no container."]
 
 
 def test_the_plan_shows_the_job_and_touches_nothing(local, state):
@@ -79,7 +79,7 @@ def test_the_plan_shows_the_job_and_touches_nothing(local, state):
     [
         ({}, {"nodes": 4}, "nodes: 4 nodes need as many hosts"),
         ({}, {"secrets": {"KEY": "k8s:a/b"}}, "only on Kubernetes"),
-        ({"container": "podman"}, {}, "image: set it"),
+        ({"container": "podman"}, {}, "image: this is required"),
         ({"container": "podman"}, {"image": "--privileged"}, "container_args"),
     ],
 )

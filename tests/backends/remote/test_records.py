@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import pytest
 
+from airflow_zernel.backends.hosts.arguments import SSHArguments
 from airflow_zernel.backends.hosts.backend import HostsBackend
-from airflow_zernel.backends.hosts.local import _Subprocess
+from airflow_zernel.backends.hosts.local import LocalRoute
 from airflow_zernel.backends.hosts.pool import Pool
-from airflow_zernel.backends.hosts.target import SSHTarget
 from airflow_zernel.core.errors import Conflict, Refused, Unreachable
 from tests.support.driving import new_bundle, new_record
 
@@ -21,7 +21,7 @@ class Folder:
     home: str
 
     async def open(self, on_answer):
-        shell = await _Subprocess().open(on_answer)
+        shell = await LocalRoute().open(on_answer)
         shell.write(f"export HOME={self.home}\n".encode())
         return shell
 
@@ -47,7 +47,7 @@ def worker(drive, tmp_path):
         }
         pool = PartlyDown(list(names), routes.get, "~/state", ["python3"])
         pool.asked = []
-        driver = drive(HostsBackend(SSHTarget(hosts=list(names), interface="lo"), pool))
+        driver = drive(HostsBackend(SSHArguments(hosts=list(names), interface="lo").resolve(), pool))
         driver.pool = pool
         return driver
 
@@ -142,11 +142,11 @@ def test_code_is_uploaded_once_to_each_disk_and_never_again(worker, tmp_path):
     driver.remove(first)
     assert driver.run(new_record(script), bundle).lines == ["weights"]
     assert uploads(driver) == []
-    assert driver.said == ["The code is unchanged, and on the hosts already."]
+    assert driver.said == ["The code is unchanged, and is already on the hosts."]
 
 
 def test_large_code_shows_progress_and_reaches_a_further_spare_only_when_it_is_used(worker, tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow_zernel.backends.hosts.shipping.SMALL", 2**20)
+    monkeypatch.setattr("airflow_zernel.backends.hosts.shipping.SMALL_CODE_BYTES", 2**20)
     monkeypatch.setattr("airflow_zernel.backends.hosts.shipping.PROGRESS_SECONDS", 0)
     driver, bundle = worker(), new_bundle(tmp_path, os.urandom(3 * 2**20))
     record = driver.placed(new_record("import os; print(os.path.getsize('data.bin'))"), bundle)
@@ -178,7 +178,9 @@ def test_hosts_are_taken_in_order_and_the_latest_offender_last(worker):
 def test_a_host_s_side_runs_on_python_3_8(drive, tmp_path):
     python = os.environ.get("ZERNEL_TEST_OLD_PYTHON") or pytest.skip("needs a Python 3.8 in ZERNEL_TEST_OLD_PYTHON")
     pool = Pool(["a", "b"], lambda name: Folder(str(tmp_path / name)), "~/state", [python])
-    driver = drive(HostsBackend(SSHTarget(hosts=pool.names, interface="lo", python=python, gpus=[98, 99]), pool))
+    driver = drive(
+        HostsBackend(SSHArguments(hosts=pool.names, interface="lo", python=python, gpus=[98, 99]).resolve(), pool)
+    )
     record = new_record("import sys; print(sys.version_info[:2])", nodes=2, gpus_per_node=1)
     driver.check(record)
     assert driver.run(record, new_bundle(tmp_path, b"")).lines == ["(3, 8)"] * 2

@@ -81,7 +81,7 @@ def test_identities_only_picks_one_of_an_agent_s_many_keys(gpu1, hosts, home, tm
     [
         ("Host gpu1\n ProxyJump gpu2\nHost *\n UserKnownHostsFile none", "jump host gpu2: its host key is unknown"),
         ("Host gpu1\n ProxyJump gpu2\nHost *\n UserKnownHostsFile {}", r"gpu2: authentication .* ~/.ssh/config"),
-        ("ProxyJump gpu2", "goes round in a circle. Set it to none for gpu2"),
+        ("ProxyJump gpu2", "forms a loop. Set it to none for gpu2"),
         ("Port twenty-two", "config line 1: Invalid Port"),
         ("HostKeyAlias trainer-1", "add this to .*: trainer-1 ssh-ed25519"),
     ],

@@ -1,4 +1,4 @@
-"""One try at logging in to a host: whom to trust, what to offer, and what to say if it fails."""
+"""One try at logging in to a host: which host keys to trust, which keys to offer, and why it failed."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ HANDSHAKE_SECONDS = 60
 
 
 class Handshake(asyncssh.SSHClient):
-    """It remembers enough to say what went wrong."""
+    """One attempt to log in. It remembers enough to explain a failure."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Handshake(asyncssh.SSHClient):
         connecting = asyncio.create_task(self._connect(options))
         connecting.add_done_callback(lambda _: self._answered.set())
         try:
-            # A dead host is given up on soon, and a busy one gets time.
+            # Give up on a dead host soon, but give a busy one time.
             await asyncio.wait_for(self._answered.wait(), self._login.timeout)
             return await asyncio.wait_for(connecting, HANDSHAKE_SECONDS)
         finally:
@@ -52,7 +52,7 @@ class Handshake(asyncssh.SSHClient):
         self._on_answer()
 
     def validate_host_public_key(self, host: str, addr: str, port: int, key: asyncssh.SSHKey) -> bool:
-        """Asked only about a key that is not trusted."""
+        """asyncssh calls this only for a key that is not trusted."""
         self._offered = key
         return self._has_entry and self._login.allow_host_key_change
 
@@ -63,7 +63,7 @@ class Handshake(asyncssh.SSHClient):
                 f"{self._login.source}."
             )
         if isinstance(error, asyncssh.HostKeyNotVerifiable):
-            return Refused(self._distrust(error))
+            return Refused(self._explain_host_key(error))
         if isinstance(error, asyncssh.KeyExchangeFailed):
             return Refused(f"{error.reason}. Check {self._login.known_hosts_name}, and the connection's algorithms.")
         if isinstance(error, asyncssh.ChannelOpenError):
@@ -91,7 +91,7 @@ class Handshake(asyncssh.SSHClient):
             agent.close()
 
     def _options(self) -> dict[str, Any]:
-        """It reads files and decrypts keys."""
+        """Return asyncssh's options. This blocks, since it reads files and decrypts keys."""
         login = self._login
         return {
             **self._config.destination,
@@ -99,7 +99,7 @@ class Handshake(asyncssh.SSHClient):
             **json.loads(login.algorithms),
             "client_factory": lambda: self,
             "tunnel": self._tunnel or (),
-            "known_hosts": self._trust() if login.check_host_key else None,
+            "known_hosts": self._trusted_keys() if login.check_host_key else None,
             "password": login.password,
             "passphrase": login.passphrase,
             "keepalive_interval": KEEPALIVE_SECONDS,
@@ -119,7 +119,7 @@ class Handshake(asyncssh.SSHClient):
             }
         return self._config.keys(login.passphrase) if login.look_for_keys else {"client_certs": []}
 
-    def _trust(self) -> Callable[[str, str, int | None], tuple[Any, ...]]:
+    def _trusted_keys(self) -> Callable[[str, str, int | None], tuple[Any, ...]]:
         text = self._config.known_hosts() if self._login.known_hosts is None else self._login.known_hosts
         entries, pinned = parse_known_hosts(text), self._login.pinned_keys()
 
@@ -130,7 +130,7 @@ class Handshake(asyncssh.SSHClient):
 
         return match
 
-    def _distrust(self, error: asyncssh.HostKeyNotVerifiable) -> str:
+    def _explain_host_key(self, error: asyncssh.HostKeyNotVerifiable) -> str:
         if self._offered is None:
             return f"{error.reason}."
         login, fingerprint = self._login, self._offered.get_fingerprint()

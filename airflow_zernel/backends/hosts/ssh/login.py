@@ -22,7 +22,7 @@ from airflow_zernel.core.model import Model, Seconds
 
 
 class Extras(Model):
-    """Those of the stock hooks' extras that apply. A connection may have others, for other operators."""
+    """The extras of an `ssh` connection that we use. A connection may have others, for other operators."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -45,7 +45,10 @@ class Extras(Model):
 
 @dataclass(frozen=True)
 class Login:
-    """Equal logins share connections. It holds the content of files, so that a changed key makes a new login."""
+    """The user, keys and trusted hosts for an SSH login. Equal logins share connections.
+
+    It holds the content of files, not their paths, so that a changed key makes a new login.
+    """
 
     source: str = field(compare=False)  # where a user would change it
     user: str | None
@@ -77,7 +80,7 @@ class Login:
         if self.check_host_key and not self.allow_host_key_change:
             return []
         extra = "allow_host_key_change" if self.check_host_key else "no_host_key_check"
-        return [f"{extra} is set in {self.source}, so an impostor could get the job's code and secrets."]
+        return [f"{extra} is set in {self.source}, so a false host could get the job's code and secrets."]
 
     def for_configured_jump(self) -> Login:
         """As with `ssh`, what is given for a host does not apply to its ProxyJump. A passphrase may open its key."""
@@ -94,7 +97,7 @@ def read_login(
     extra: Mapping[str, Any],
     known_hosts: str | None = None,
 ) -> Login:
-    """`known_hosts` is the target's, which wins over the connection's. This reads files and decrypts the key."""
+    """Read a connection's login, with its files and its key. `known_hosts` is the target's, and wins over its own."""
     try:
         extras = Extras.from_arguments({name: value for name, value in extra.items() if value not in (None, "")})
         key, certificate = _key(extras)
@@ -130,7 +133,7 @@ def read_login(
 
 @functools.lru_cache(maxsize=32)
 def parse_known_hosts(text: str) -> asyncssh.SSHKnownHosts:
-    """OpenSSH passes over a line that is no entry, where asyncssh would reject the whole file."""
+    """OpenSSH skips a line that is not an entry, where asyncssh would reject the whole file."""
     entries = re.findall(r"^[ \t]*(?:@cert-authority[ \t]+|@revoked[ \t]+)?[^@\s]\S*[ \t]+\S.*", text, re.MULTILINE)
     return asyncssh.import_known_hosts("\n".join(entries))
 
@@ -174,7 +177,7 @@ def _read(argument: str, path: str) -> str:
     try:
         return Path(path).expanduser().read_text("utf-8-sig", "replace")
     except OSError as error:
-        shown = "what it holds" if "PRIVATE KEY" in path else path
+        shown = "the file" if "PRIVATE KEY" in path else path
         raise Refused(
             f"{argument}: {shown} cannot be read here: {error.strerror}. Workers and triggerers all need the file, "
             f"unless you give its text in {'private_key' if argument == 'key_file' else argument}."

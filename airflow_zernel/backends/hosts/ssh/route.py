@@ -18,7 +18,7 @@ from airflow_zernel.backends.hosts.session import ChannelClosed, Shell
 from airflow_zernel.backends.hosts.ssh.handshake import Handshake
 from airflow_zernel.backends.hosts.ssh.login import Login
 from airflow_zernel.backends.hosts.ssh.sshconfig import SSHConfig
-from airflow_zernel.backends.hosts.target import SSHTarget
+from airflow_zernel.backends.hosts.target import PoolTarget
 from airflow_zernel.backends.sharing import Shared
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import Backoff
@@ -31,10 +31,10 @@ MAX_JUMPS = 8
 # A stock sshd drops new connections at random while ten others are logging in.
 THROTTLED_SECONDS = 30
 
-_JUMPS: Shared[_Jump] = Shared()
+_JUMPS: Shared[_JumpConnection] = Shared()
 
 
-def ssh_backend(target: SSHTarget, login: Login, jump: SSHRoute | None = None) -> Backend:
+def ssh_backend(target: PoolTarget, login: Login, jump: SSHRoute | None = None) -> Backend:
     assert target.hosts
     pythons = ["python3", target.python, "python"]
     pool = Pool(target.hosts, lambda name: SSHRoute(parse_address(name), login, jump), target.state_dir, pythons)
@@ -59,7 +59,12 @@ class SSHRoute:
                 )
             except (asyncssh.Error, OSError) as error:
                 raise Unreachable(f"no session could be opened: {error}") from None
-            return Shell(process.stdin.write, _Stream(process.stdout), _Stream(process.stderr), stack.pop_all().aclose)
+            return Shell(
+                process.stdin.write,
+                _ChannelReader(process.stdout),
+                _ChannelReader(process.stderr),
+                stack.pop_all().aclose,
+            )
 
     async def connect(
         self, stack: contextlib.AsyncExitStack, on_answer: Callable[[], None]
@@ -67,7 +72,7 @@ class SSHRoute:
         """The connection, and its share in that of the jump host, last until `stack` is closed."""
         tunnel = None
         if jump := self.jump:
-            shared = _JUMPS.acquire(jump, lambda: _Jump(jump))
+            shared = _JUMPS.acquire(jump, lambda: _JumpConnection(jump))
             stack.push_async_callback(_JUMPS.release, jump)
             tunnel = await shared.connection()
         connection = await self._log_in(tunnel, on_answer)
@@ -101,7 +106,7 @@ class SSHRoute:
             await backoff.sleep()
 
 
-class _Jump:
+class _JumpConnection:
     """One connection to a jump host carries the connections to all hosts behind it."""
 
     def __init__(self, route: SSHRoute) -> None:
@@ -132,7 +137,7 @@ class _Jump:
         return await self._route.connect(self._held, lambda: None)
 
 
-class _Stream:
+class _ChannelReader:
     def __init__(self, reader: asyncssh.SSHReader[bytes]) -> None:
         self._reader = reader
 

@@ -15,7 +15,7 @@ from airflow_zernel.core.errors import Refused
 
 
 class SSHConfig:
-    """Making one reads the file, and may run its `Match exec` commands."""
+    """The settings of ~/.ssh/config for one host. Making one reads the file, and may run its `Match exec` commands."""
 
     def __init__(self, address: Address, login: Login) -> None:
         self.destination: dict[str, Any] = {
@@ -42,7 +42,7 @@ class SSHConfig:
         return "\n".join(file.read_text("utf-8-sig", "replace") for file in _readable(names))
 
     def keys(self, passphrase: str | None) -> dict[str, Any]:
-        """As asyncssh's options. Like OpenSSH, pass over a file that is missing, locked, or only a public key."""
+        """Return asyncssh's key options. Like OpenSSH, skip a file that is missing, locked, or only a public key."""
         files, certificates = _readable(self._listed("IdentityFile")), _readable(self._listed("CertificateFile"))
         if not self._listed("IdentityFile"):
             return {"client_certs": certificates}
