@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from airflow_zernel import targets
-from airflow_zernel.backends.hosts.pool import Pool
+from airflow_zernel.backends.remote.pool import Pool
 from tests.support.counting import ApiRequests
 from tests.support.logs import ListLog
 from tests.support.waiting import holds_for, wait_until

@@ -1,10 +1,5 @@
-"""Jobs on plain machines: SSH hosts, and this one."""
-
-import warnings
+"""Jobs on a pool of plain machines, over SSH or on this one: placing, GPU leases, preflight and watching."""
 
 from airflow_zernel.backends.hosts.local import local_backend
 
 __all__ = ["local_backend"]
-
-# Importing asyncssh sets these off, and they would land in every task's log.
-warnings.filterwarnings("ignore", "DSA is deprecated", module="asyncssh")

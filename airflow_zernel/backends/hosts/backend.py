@@ -14,11 +14,12 @@ from airflow_zernel.agent.plan import Plan
 from airflow_zernel.agent.serve.containers import container_name
 from airflow_zernel.agent.serve.jobs import FoundNode
 from airflow_zernel.agent.serve.node import JoinInfo, folder_name
-from airflow_zernel.backends.hosts import preflight, shipping, watching
+from airflow_zernel.backends.hosts import preflight, watching
 from airflow_zernel.backends.hosts.ledger import ReplicatedRecordStore
 from airflow_zernel.backends.hosts.placing import Placer
-from airflow_zernel.backends.hosts.pool import HostsUnreachable, Pool, at_once
 from airflow_zernel.backends.hosts.target import PoolTarget
+from airflow_zernel.backends.remote import upload
+from airflow_zernel.backends.remote.pool import HostsUnreachable, Pool, at_once
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import BadSpec, NotStarted, Refused, Unreachable
 from airflow_zernel.core.facts import Found, Lines, Node, Snapshot
@@ -90,7 +91,7 @@ class HostsBackend:
 
     async def stage(self, record: Record, bundle: Bundle | None, log: Log) -> None:
         if bundle:
-            await shipping.stage(self._pool, bundle, self._placer.preference(record), record.spec.nodes, log)
+            await upload.stage(self._pool, bundle, self._placer.preference(record), record.spec.nodes, log)
         await self._prune(log)
 
     async def place(self, record: Record) -> list[str] | None:
@@ -101,7 +102,7 @@ class HostsBackend:
         try:
             await self.records.spread(record)
             if record.code:
-                await shipping.copy_to_hosts(self._pool, record.code, record.hosts)
+                await upload.copy_to_hosts(self._pool, record.code, record.hosts)
         except Unreachable as error:
             raise NotStarted(str(error), error.hosts if isinstance(error, HostsUnreachable) else []) from None
         link = await self._start_node(record, 0, secrets, {"token": token, "addresses": [], "port": 0})

@@ -8,41 +8,18 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+from airflow_zernel.backends.remote.ssh.address import parse_address
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.text import read_text
 
 MAX_HOSTS = 4096
 MAX_SLOTS = 128  # a larger number after a colon can only be a port
 
-_ADDRESS = re.compile(
-    r"(?:(?P<user>[^\s:/]+)@)?"
-    r"(?:\[(?P<bracketed>[^\]]+)\]|(?P<name>\w[\w.-]*)|(?P<bare>[^@\[\]]*:[^@\[\]]*:[^@\[\]]*))"
-    r"(?::(?P<port>[0-9]+))?",
-    re.ASCII,
-)
 _RANGE = re.compile(r"\[([0-9, -]+)\]")
 _COMMA = re.compile(r",(?![^\[]*\])")
 _SLOTS = re.compile(r"\s+(?:slots|max[-_]slots|cpu)\s*=\s*(\S*)", re.IGNORECASE)
-
-
-class Address(NamedTuple):
-    """A host, with the user and the port if its name gives them."""
-
-    host: str
-    user: str | None = None
-    port: int | None = None
-
-
-def parse_address(text: str) -> Address:
-    match = _ADDRESS.fullmatch(text)
-    if not match or (not match["name"] and not _is_ipv6(match["bracketed"] or match["bare"])):
-        raise ValueError(f"{text!r} should be a host, such as gpu1, gpu[01-04], ann@gpu1:2222 or [fd00::1]:2222")
-    port = int(match["port"]) if match["port"] else None
-    if port is not None and not 0 < port < 2**16:
-        raise ValueError(f"{text!r} should have a port from 1 to 65535")
-    return Address(match["name"] or match["bracketed"] or match["bare"], match["user"], port)
 
 
 def expand_hosts(value: Any) -> list[str]:
@@ -129,11 +106,3 @@ def _machine(name: str) -> tuple[str, int]:
             "gpus_per_node, or the port in the connection"
         )
     return str(ipaddress.IPv6Address(host)) if ":" in host else host.lower(), port or 22
-
-
-def _is_ipv6(text: str) -> bool:
-    try:
-        ipaddress.IPv6Address(text)
-    except ValueError:
-        return False
-    return True

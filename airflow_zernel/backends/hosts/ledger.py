@@ -15,7 +15,7 @@ import time
 from collections.abc import Iterable, Sequence
 
 from airflow_zernel.agent.serve.records import Copy, revision
-from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
+from airflow_zernel.backends.remote.pool import Answers, Pool, at_once
 from airflow_zernel.core.decide import order_stop
 from airflow_zernel.core.errors import Conflict, Unreachable, UnreadableRecord
 from airflow_zernel.core.record import RETENTION, Record

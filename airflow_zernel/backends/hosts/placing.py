@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
 from airflow_zernel.backends.hosts.target import PoolTarget
+from airflow_zernel.backends.remote.pool import Answers, Pool, at_once
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import Refused
 from airflow_zernel.core.record import Record

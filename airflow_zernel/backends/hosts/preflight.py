@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from airflow_zernel.backends.hosts.placing import Survey
-from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
+from airflow_zernel.backends.remote.pool import Answers, Pool, at_once
 from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.log import Log
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from airflow_zernel.agent.serve.node import Loss, NodeSnapshot, folder_name
 from airflow_zernel.agent.serve.wire import Reply
-from airflow_zernel.backends.hosts.pool import Pool, at_once
+from airflow_zernel.backends.remote.pool import Pool, at_once
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.facts import Fault, Lines, Node, Snapshot, parse_event

@@ -9,10 +9,12 @@ from airflow.sdk import BaseHook, Connection
 from airflow.sdk.log import mask_secret
 
 from airflow_zernel.backends.hosts.arguments import SSHArguments
-from airflow_zernel.backends.hosts.hostfile import expand_hosts, parse_address
-from airflow_zernel.backends.hosts.ssh.login import Login, read_login
-from airflow_zernel.backends.hosts.ssh.route import SSHRoute, ssh_backend
+from airflow_zernel.backends.hosts.hostfile import expand_hosts
+from airflow_zernel.backends.hosts.ssh import ssh_backend
 from airflow_zernel.backends.hosts.target import PoolTarget
+from airflow_zernel.backends.remote.ssh.address import parse_address
+from airflow_zernel.backends.remote.ssh.login import Login, read_login
+from airflow_zernel.backends.remote.ssh.route import SSHRoute
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.runtime.connections.fetches import SharedFetch

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.exclusive
 
 @pytest.fixture(autouse=True)
 def short_keepalives(monkeypatch):
-    monkeypatch.setattr("airflow_zernel.backends.hosts.ssh.handshake.KEEPALIVE_SECONDS", 1)
+    monkeypatch.setattr("airflow_zernel.backends.remote.ssh.handshake.KEEPALIVE_SECONDS", 1)
 
 
 def test_each_line_comes_once_however_often_the_connection_is_cut(pool, hosts):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from airflow_zernel import targets
 from airflow_zernel.backends.hosts import local_backend
 from airflow_zernel.backends.hosts.arguments import SSHArguments
-from airflow_zernel.backends.hosts.hostfile import Address, expand_hosts, parse_address, read_hostfile
+from airflow_zernel.backends.hosts.hostfile import expand_hosts, read_hostfile
+from airflow_zernel.backends.remote.ssh.address import Address, parse_address
 from airflow_zernel.core.errors import BadSpec
 
 # The fixture's one file is written anew for each example.

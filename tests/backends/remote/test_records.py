@@ -8,8 +8,8 @@ import pytest
 
 from airflow_zernel.backends.hosts.arguments import SSHArguments
 from airflow_zernel.backends.hosts.backend import HostsBackend
-from airflow_zernel.backends.hosts.local import LocalRoute
-from airflow_zernel.backends.hosts.pool import Pool
+from airflow_zernel.backends.remote.local import LocalRoute
+from airflow_zernel.backends.remote.pool import Pool
 from airflow_zernel.core.errors import Conflict, Refused, Unreachable
 from tests.support.driving import new_bundle, new_record
 
@@ -146,8 +146,8 @@ def test_code_is_uploaded_once_to_each_disk_and_never_again(worker, tmp_path):
 
 
 def test_large_code_shows_progress_and_reaches_a_further_spare_only_when_it_is_used(worker, tmp_path, monkeypatch):
-    monkeypatch.setattr("airflow_zernel.backends.hosts.shipping.SMALL_CODE_BYTES", 2**20)
-    monkeypatch.setattr("airflow_zernel.backends.hosts.shipping.PROGRESS_SECONDS", 0)
+    monkeypatch.setattr("airflow_zernel.backends.remote.upload.SMALL_CODE_BYTES", 2**20)
+    monkeypatch.setattr("airflow_zernel.backends.remote.upload.PROGRESS_SECONDS", 0)
     driver, bundle = worker(), new_bundle(tmp_path, os.urandom(3 * 2**20))
     record = driver.placed(new_record("import os; print(os.path.getsize('data.bin'))"), bundle)
     assert uploads(driver) == ["a", "b"]

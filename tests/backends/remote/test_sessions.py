@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from airflow_zernel.backends.hosts import session
+from airflow_zernel.backends.remote import session
 from airflow_zernel.core.errors import Unreachable
 from tests.backends.hosts.test_nodes import agent_of, folder_of
 from tests.support.driving import HOLD, new_record

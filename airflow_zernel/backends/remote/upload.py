@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
-from airflow_zernel.backends.hosts.pool import Answers, Pool, at_once
+from airflow_zernel.backends.remote.pool import Answers, Pool, at_once
 from airflow_zernel.core.errors import Refused
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.shipping.bundle import Bundle

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from airflow_zernel.agent.serve.wire import Reply
-from airflow_zernel.backends.hosts.host import HostConnection, Route
+from airflow_zernel.backends.remote.connection import HostConnection, Route
 from airflow_zernel.backends.sharing import Shared
 from airflow_zernel.core.errors import Refused, Unreachable
 

@@ -9,8 +9,8 @@ from typing import Any, cast
 
 import asyncssh
 
-from airflow_zernel.backends.hosts.hostfile import Address, parse_address
-from airflow_zernel.backends.hosts.ssh.login import Login
+from airflow_zernel.backends.remote.ssh.address import Address, parse_address
+from airflow_zernel.backends.remote.ssh.login import Login
 from airflow_zernel.core.errors import Refused
 
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, Protocol
 
 from airflow_zernel.agent.serve.wire import REQUEST_SECONDS, Reply
-from airflow_zernel.backends.hosts.session import ChannelClosed, Session, Shell
+from airflow_zernel.backends.remote.session import ChannelClosed, Session, Shell
 from airflow_zernel.backends.sharing import spawn
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import Refused, Unreachable, ZernelError

@@ -12,8 +12,8 @@ from typing import Any
 
 import asyncssh
 
-from airflow_zernel.backends.hosts.ssh.login import Login, parse_known_hosts
-from airflow_zernel.backends.hosts.ssh.sshconfig import SSHConfig
+from airflow_zernel.backends.remote.ssh.login import Login, parse_known_hosts
+from airflow_zernel.backends.remote.ssh.sshconfig import SSHConfig
 from airflow_zernel.core.errors import Refused, Unreachable
 
 KEEPALIVE_SECONDS = 3

@@ -11,16 +11,12 @@ from dataclasses import dataclass
 
 import asyncssh
 
-from airflow_zernel.backends.hosts.backend import HostsBackend
-from airflow_zernel.backends.hosts.hostfile import Address, parse_address
-from airflow_zernel.backends.hosts.pool import Pool
-from airflow_zernel.backends.hosts.session import ChannelClosed, Shell
-from airflow_zernel.backends.hosts.ssh.handshake import Handshake
-from airflow_zernel.backends.hosts.ssh.login import Login
-from airflow_zernel.backends.hosts.ssh.sshconfig import SSHConfig
-from airflow_zernel.backends.hosts.target import PoolTarget
+from airflow_zernel.backends.remote.session import ChannelClosed, Shell
+from airflow_zernel.backends.remote.ssh.address import Address
+from airflow_zernel.backends.remote.ssh.handshake import Handshake
+from airflow_zernel.backends.remote.ssh.login import Login
+from airflow_zernel.backends.remote.ssh.sshconfig import SSHConfig
 from airflow_zernel.backends.sharing import Shared
-from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import Refused, Unreachable
 
@@ -32,13 +28,6 @@ MAX_JUMPS = 8
 THROTTLED_SECONDS = 30
 
 _JUMPS: Shared[_JumpConnection] = Shared()
-
-
-def ssh_backend(target: PoolTarget, login: Login, jump: SSHRoute | None = None) -> Backend:
-    assert target.hosts
-    pythons = ["python3", target.python, "python"]
-    pool = Pool(target.hosts, lambda name: SSHRoute(parse_address(name), login, jump), target.state_dir, pythons)
-    return HostsBackend(target, pool, [*login.warnings(), *(jump.login.warnings() if jump else ())])
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Reach machines and keep files there: sessions, SSH, the record store, and the upload of code."""
