@@ -14,19 +14,19 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("job", help="its name, as `list` shows it")
+    parser.add_argument("job", help="the job's name, as `list` shows it")
     parser.add_argument(
         "--force",
         action="store_true",
-        help="record it as ended without word from its nodes, so that the task can train again. "
-        "Only for nodes that are off for good",
+        help="record the job as ended even if its nodes do not confirm that, so that the task can train again. "
+        "Use it only for nodes that will not come back",
     )
     jobs.add_target_arguments(parser)
 
 
 def run(arguments: Namespace) -> int:
     out = claim_stdout()
-    from airflow_zernel.cli.database import task_state
+    from airflow_zernel.bridge.database import task_state
 
     async def cancel(found: list[Job]) -> None:
         job = jobs.named(found, arguments.job)
@@ -37,10 +37,10 @@ def run(arguments: Namespace) -> int:
 
 
 async def end(job: Job, why: str, *, force: bool = False) -> None:
+    from airflow_zernel.bridge.storage import open_url
     from airflow_zernel.core.monitor import Monitor
     from airflow_zernel.core.record import Diagnosis, Verdict
     from airflow_zernel.core.stopping import stop_job
-    from airflow_zernel.runtime.connections.targets import storage
 
     reason = Diagnosis(cause="cancelled", message=why)
     if not job.record.verdict:
@@ -50,5 +50,5 @@ async def end(job: Job, why: str, *, force: bool = False) -> None:
         await job.update(
             lambda record: record.replace(verdict=record.verdict or Verdict(at=time.time(), diagnosis=reason))
         )
-    await stop_job(Monitor(job, storage), reason)
+    await stop_job(Monitor(job, open_url), reason)
     await job.clean_up()

@@ -1,8 +1,7 @@
-"""Check a connection from end to end, with a small real job, and say how to mend what is wrong."""
+"""Check a connection from end to end, with a small real job, and say how to fix what is wrong."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import json
 import secrets
@@ -12,7 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
+from airflow_zernel.bridge.registry import TARGET_TYPES, backend_for, type_of
 from airflow_zernel.cli.output import claim_stdout
+from airflow_zernel.core.blocking import run_blocking
 from airflow_zernel.core.errors import BadSpec, Refused, Unreachable, ZernelError
 
 if TYPE_CHECKING:
@@ -21,12 +22,13 @@ if TYPE_CHECKING:
     from airflow_zernel.core.record import Record
 
 PROBE = Path(__file__).with_name("doctor_probe.py")
-UNREACHABLE_ADVICE = "Check the address, and that this machine may connect to it, as workers and triggerers must."
+CONN_TYPES = " or ".join(dict.fromkeys(f"`{each.conn_type}`" for each in TARGET_TYPES.values() if each.conn_type))
+UNREACHABLE_ADVICE = "Check the address, and that this machine can reach it. Workers and triggerers need that too."
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group(required=True)
-    where.add_argument("conn_id", nargs="?", help="an `ssh` or a `kubernetes` connection")
+    where.add_argument("conn_id", nargs="?", help=f"a connection of the type {CONN_TYPES}")
     where.add_argument("--local", action="store_true", help="check this machine instead")
     parser.add_argument(
         "-o",
@@ -37,12 +39,15 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="NAME=VALUE",
         help="an argument of the target, as text or JSON, such as hosts=gpu1,gpu2 or kind=Job",
     )
-    parser.add_argument("--image", help="for the test job. Without it, no job is run on Kubernetes")
+    parser.add_argument("--image", help="the test job's image. Without it, no job is run on Kubernetes")
     parser.add_argument("--setup", help="shell lines to run first, as in a task")
-    parser.add_argument("--nodes", type=int, help="by default every SSH host, or 2 pods")
-    parser.add_argument("--gpus-per-node", type=int, default=0, help="with any, the nodes talk over NCCL")
+    parser.add_argument("--nodes", type=int, help="how many nodes to test (default: every SSH host, or 2 pods)")
+    parser.add_argument("--gpus-per-node", type=int, default=0, help="GPUs for each node. With any, NCCL is tested")
     parser.add_argument(
-        "--timeout", type=_seconds, default=300, help="seconds each to queue, to start and to run (default: 300)"
+        "--timeout",
+        type=_seconds,
+        default=300,
+        help="seconds to queue, to start and to run (default: 300 each)",
     )
 
 
@@ -52,7 +57,7 @@ def run(arguments: Namespace) -> int:
         with report.step("Connection", "Its settings are valid."):
             backend = _backend(arguments)
             draft = _draft(backend, arguments)
-        asyncio.run(_examine(backend, draft, report, has_image=bool(arguments.image)))
+        run_blocking(_examine(backend, draft, report, has_image=bool(arguments.image)))
     except ZernelError:
         return 1
     return 0
@@ -85,11 +90,11 @@ async def _examine(backend: Backend, draft: Record, report: _Report, *, has_imag
     try:
         with report.step("Login", "The target answers, and accepts the credentials."):
             await backend.records.read(draft.slot, draft.spec.nodes)
-        with report.step("Preflight", "Nothing stands in a job's way."):
+        with report.step("Preflight", "The target meets a job's requirements."):
             await backend.check(draft, report)
-        if backend.target["type"] == "kubernetes" and not has_image:
+        if type_of(backend.target).needs_image and not has_image:
             return report.line("skipped", "Test job: give --image, with Python and PyTorch in it, to run one.")
-        with report.step("Test job", f"{draft.spec.nodes} node(s) started PyTorch, met and added up their ranks."):
+        with report.step("Test job", f"{draft.spec.nodes} node(s) started PyTorch, connected and ran an all-reduce."):
             await _run_job(backend, draft, report)
     finally:
         await backend.close()
@@ -107,34 +112,34 @@ async def _run_job(backend: Backend, draft: Record, report: _Report) -> None:
         if not job.record.started:
             async with contextlib.aclosing(backend.watch(job.record)) as facts:
                 waiting = getattr(await anext(facts), "waiting", None)
-            raise Refused(f"It would have to wait. {waiting}\nMend that, or name fewer hosts and --nodes.")
+            raise Refused(f"The job would have to wait. {waiting}\nFix that, or name fewer hosts and --nodes.")
         await Monitor(job).follow()
         if job.record.verdict and job.record.verdict.diagnosis:
             raise Refused(str(job.record.verdict.diagnosis))
     finally:
-        await _leave_nothing(job)
+        await _clean_up(job)
 
 
-async def _leave_nothing(job: Job) -> None:
+async def _clean_up(job: Job) -> None:
     from airflow_zernel.core.monitor import Monitor
     from airflow_zernel.core.record import Diagnosis
     from airflow_zernel.core.stopping import stop_job
 
-    await stop_job(Monitor(job), Diagnosis(cause="cancelled", message="The check was cut short."))
+    await stop_job(Monitor(job), Diagnosis(cause="cancelled", message="The check was interrupted."))
     await job.remove()
     await job.backend.records.delete(job.record)
 
 
 def _backend(arguments: Namespace) -> Backend:
-    from airflow_zernel.runtime.connections.secrets import connection
-    from airflow_zernel.runtime.connections.targets import backend_for
+    from airflow_zernel.bridge.connections.secrets import connection
 
     if arguments.local:
         return backend_for({**dict(arguments.option), "type": "local"})
-    kind = connection("conn_id", arguments.conn_id).conn_type
-    if kind not in ("ssh", "kubernetes"):
-        raise BadSpec(f"{arguments.conn_id} is of the type {kind!r}. Name an `ssh` or a `kubernetes` connection.")
-    return backend_for({**dict(arguments.option), "type": kind, "conn_id": arguments.conn_id})
+    conn_type = connection("conn_id", arguments.conn_id).conn_type
+    for each in TARGET_TYPES.values():
+        if conn_type and conn_type == each.conn_type:
+            return backend_for({**dict(arguments.option), "type": each.name, "conn_id": arguments.conn_id})
+    raise BadSpec(f"{arguments.conn_id} is of the type {conn_type!r}. Name a connection of the type {CONN_TYPES}.")
 
 
 def _draft(backend: Backend, arguments: Namespace) -> Record:
@@ -143,17 +148,16 @@ def _draft(backend: Backend, arguments: Namespace) -> Record:
     from airflow_zernel.core.record import Record
 
     target, now = backend.target, time.time()
-    is_cluster = target["type"] == "kubernetes"
-    usual_nodes = 2 if is_cluster else len(target.get("hosts") or ["this machine"])
+    target_type = type_of(target)
     spec = {
         "script": PROBE.name,
         "files": {PROBE.name: PROBE.read_text(encoding="utf-8")},
         "args": ["nccl" if arguments.gpus_per_node else "gloo"],
         "launcher": "direct",  # torchrun would fail before the probe could say that PyTorch is missing
         "procs_per_node": 1,
-        "nodes": usual_nodes if arguments.nodes is None else arguments.nodes,
+        "nodes": target_type.test_nodes(target) if arguments.nodes is None else arguments.nodes,
         "gpus_per_node": arguments.gpus_per_node,
-        "image": arguments.image or ("never-pulled" if is_cluster else None),
+        "image": arguments.image or ("never-pulled" if target_type.needs_image else None),
         "setup": arguments.setup,
         "wait_for_completion": False,  # so that nothing restarts it
         "stop_grace": 5,

@@ -1,4 +1,4 @@
-"""Show the jobs and leftovers of tasks that are over. With --yes, stop and remove them."""
+"""Show the jobs and files that finished tasks have left behind. With --yes, stop and remove them."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--yes", action="store_true", help="act, rather than only show")
+    parser.add_argument("--yes", action="store_true", help="stop and remove them. Without it, they are only shown")
     jobs.add_target_arguments(parser)
 
 
@@ -34,8 +34,8 @@ def run(arguments: Namespace) -> int:
 
 
 async def _collect(job: Job, *, act: bool) -> dict[str, Any] | None:
-    from airflow_zernel.cli.database import task_state
-    from airflow_zernel.runtime.identity import OVER
+    from airflow_zernel.bridge.database import task_state
+    from airflow_zernel.bridge.identity import OVER
 
     # The record was read before the state. If a new try has claimed the job since, our writes are refused.
     if (of_task := task_state(job.record.task)) not in OVER:

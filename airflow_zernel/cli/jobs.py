@@ -1,4 +1,4 @@
-"""Find this Airflow's jobs, on the target that the flags name or on those that the DAGs do."""
+"""Finds this Airflow's jobs, on the target that the flags name or else on the targets of all DAGs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
+from airflow_zernel.bridge.registry import TARGET_TYPES, address_of, backend_for
 from airflow_zernel.cli.output import StderrLog, tell
+from airflow_zernel.core.blocking import run_blocking
 from airflow_zernel.core.errors import BadSpec, UnreadableRecord, ZernelError
 
 if TYPE_CHECKING:
@@ -17,27 +19,30 @@ if TYPE_CHECKING:
     from airflow_zernel.core.job import Job
 
 STATUS_TIMEOUT = 30.0
-# What says where a target's records are. Targets that differ only in other options share them.
-ADDRESS = ("type", "conn_id", "namespace", "hosts", "state_dir")
+# Each option that is also a flag, with the types of target that take it.
+OPTIONS = {
+    name: [each.name for each in TARGET_TYPES.values() if name in each.flags]
+    for row in TARGET_TYPES.values()
+    for name in row.flags
+}
 
 
 def add_target_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
     group = parser.add_argument_group("where to look", "By default, on the targets of all DAGs' training tasks.")
     where = group.add_mutually_exclusive_group()
-    where.add_argument("--kubernetes", metavar="CONN_ID", help="on the cluster of this connection")
-    where.add_argument("--ssh", metavar="CONN_ID", help="on the hosts of this connection")
-    where.add_argument("--local", action="store_true", help="on this machine")
-    group.add_argument("--namespace", help="with --kubernetes")
-    for flag in ("--hosts", "--hostfile", "--known-hosts", "--jump-conn-id"):
-        group.add_argument(flag, help="with --ssh, as in targets.ssh")
-    for flag in ("--python", "--state-dir"):
-        group.add_argument(flag, help="with --ssh or --local")
+    for each in TARGET_TYPES.values():
+        if each.conn_type:
+            where.add_argument(_flag(each.name), metavar="CONN_ID", help=f"look {each.place}")
+        else:
+            where.add_argument(_flag(each.name), action="store_true", help=f"look {each.place}")
+    for name, types in OPTIONS.items():
+        group.add_argument(_flag(name), help=f"with {' or '.join(map(_flag, types))}, as in targets.{types[-1]}")
 
 
 def with_jobs(arguments: Namespace, work: Callable[[list[Job]], Awaitable[None]]) -> int:
     """Run `work` on all the jobs that can be found. Return 1 if a target could not be read, else 0."""
-    from airflow_zernel.runtime import identity
+    from airflow_zernel.bridge import identity
 
     backends, whole = _backends(arguments)
     deployment = identity.known_deployment_id()
@@ -51,15 +56,15 @@ def with_jobs(arguments: Namespace, work: Callable[[list[Job]], Awaitable[None]]
         finally:
             await asyncio.gather(*(backend.close() for backend in backends))
 
-    return 0 if asyncio.run(main()) and whole else 1
+    return 0 if run_blocking(main()) and whole else 1
 
 
 def named(jobs: list[Job], name: str) -> Job:
-    """By the name that the task returns, or by that of its current generation."""
+    """Find a job by the name that its task returns, or by the name of its current generation."""
     for job in reversed(jobs):
         if name in (job.record.slot, job.record.name):
             return job
-    raise BadSpec(f"There is no job {name!r}. `airflow-zernel list` shows those that there are.")
+    raise BadSpec(f"There is no job {name!r}. `airflow-zernel list` shows all jobs.")
 
 
 async def state_of(job: Job) -> str:
@@ -83,7 +88,7 @@ def row(job: Job, state: str, task_state: str | None) -> dict[str, Any]:
         "nodes": record.spec.nodes,
         "gpus": record.spec.gpus,
         "submitted": datetime.fromtimestamp(record.created_at, timezone.utc).isoformat(timespec="seconds"),
-        "target": {name: record.target[name] for name in ADDRESS if name in record.target},
+        "target": address_of(record.target),
         "diagnosis": diagnosis.model_dump() if diagnosis else {},
     }
 
@@ -105,31 +110,34 @@ async def _jobs_on(backend: Backend, deployment: str) -> list[Job] | None:
 def _backends(arguments: Namespace) -> tuple[list[Backend], bool]:
     from airflow_zernel.cli import dags
     from airflow_zernel.operators.base import dag_folder
-    from airflow_zernel.runtime.connections.targets import backend_for
 
     if target := _named_target(arguments):
         return [backend_for(target)], True
     backends, whole = {}, True
-    for task in (task for dag in dags.dags() for task in dags.job_tasks(dag).values()):
+    for task in dags.all_job_tasks():
         try:
             backend = backend_for(dags.target_of(task), dag_folder(task))
             backends[_address(backend.target)] = backend
         except Exception as error:  # a template can raise anything
-            tell(f"Not looking at the target of {task.dag_id}.{task.task_id}. Name it with flags. {error}")
+            tell(f"The target of {task.dag_id}.{task.task_id} was skipped. Name it with flags. {error}")
             whole = False
     return list(backends.values()), whole
 
 
 def _named_target(arguments: Namespace) -> dict[str, Any] | None:
-    names = ("namespace", "hosts", "hostfile", "known_hosts", "jump_conn_id", "python", "state_dir")
-    options = {name: value for name in names if (value := getattr(arguments, name))}
-    for kind in ("kubernetes", "ssh"):
-        if conn_id := getattr(arguments, kind):
-            return {"type": kind, "conn_id": conn_id, **options}
-    if options and not arguments.local:
-        raise BadSpec(f"--{next(iter(options)).replace('_', '-')} needs one of --kubernetes, --ssh and --local.")
-    return {"type": "local", **options} if arguments.local else None
+    flags = vars(arguments)
+    options = {name: flags[name] for name in OPTIONS if flags[name]}
+    for each in TARGET_TYPES.values():
+        if flags[each.name]:
+            return {"type": each.name, **({"conn_id": flags[each.name]} if each.conn_type else {}), **options}
+    if name := next(iter(options), None):
+        raise BadSpec(f"{_flag(name)} needs {' or '.join(map(_flag, OPTIONS[name]))}.")
+    return None
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
 
 
 def _address(target: dict[str, Any]) -> str:
-    return json.dumps({name: target[name] for name in ADDRESS if name in target})
+    return json.dumps(address_of(target))

@@ -14,13 +14,13 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("--dag-id", help="only this DAG's")
+    parser.add_argument("--dag-id", help="list only the jobs of this DAG")
     jobs.add_target_arguments(parser)
 
 
 def run(arguments: Namespace) -> int:
     out = claim_stdout()
-    from airflow_zernel.cli.database import task_state
+    from airflow_zernel.bridge.database import task_state
 
     async def list_jobs(found: list[Job]) -> None:
         found = [job for job in found if arguments.dag_id in (None, job.record.task.dag_id)]

@@ -17,14 +17,14 @@ if TYPE_CHECKING:
     from airflow_zernel.core.facts import Lines
     from airflow_zernel.core.job import Job
 
-# A watch never ends. Once no more than a trickle comes for a while, all that was there has been read.
-WHILE_SECONDS, TRICKLE_CHARACTERS = 2.0, 200_000
+# A watch never ends. When less than this comes in one interval, all earlier output has been read.
+INTERVAL, CAUGHT_UP_CHARACTERS = 2.0, 200_000
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("job", help="its name, as `list` shows it")
-    parser.add_argument("--node", type=int, help="only this node's")
-    parser.add_argument("-f", "--follow", action="store_true", help="go on until the job ends")
+    parser.add_argument("job", help="the job's name, as `list` shows it")
+    parser.add_argument("--node", type=int, help="print only the output of this node")
+    parser.add_argument("-f", "--follow", action="store_true", help="keep printing until the job ends")
     jobs.add_target_arguments(parser)
 
 
@@ -42,13 +42,13 @@ class _Printer:
 
     async def print(self, job: Job) -> None:
         if job.record.removed:
-            whole = f", and whole in {job.record.spec.log_dir}" if job.record.spec.log_dir else ""
+            whole = f", and all of it is in {job.record.spec.log_dir}" if job.record.spec.log_dir else ""
             raise Refused(f"{job.record.slot} has been cleaned up. Its output is in the task's log{whole}.")
         reading = asyncio.create_task(self._read(job))
         while not reading.done():
             self._recent, answered = 0, self._answered
-            await asyncio.wait([reading], timeout=WHILE_SECONDS)
-            if answered and self._recent < TRICKLE_CHARACTERS and not self._arguments.follow:
+            await asyncio.wait([reading], timeout=INTERVAL)
+            if answered and self._recent < CAUGHT_UP_CHARACTERS and not self._arguments.follow:
                 reading.cancel()
                 break
         with contextlib.suppress(asyncio.CancelledError):

@@ -1,4 +1,4 @@
-"""Print for people or for scripts, and keep everything else off standard output."""
+"""Prints for people or for scripts, and keeps everything else off standard output."""
 
 from __future__ import annotations
 

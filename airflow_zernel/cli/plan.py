@@ -11,21 +11,23 @@ from airflow_zernel.core.errors import BadSpec
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("dag_id")
-    parser.add_argument("task_id")
+    parser.add_argument("dag_id", help="the DAG")
+    parser.add_argument("task_id", help="one of its training tasks")
     parser.add_argument("--run-id", help="take dates, conf and upstream outputs from this run (default: a new one)")
     parser.add_argument("--map-index", type=int, default=0, help="which instance of an expanded task (default: 0)")
 
 
 def run(arguments: Namespace) -> int:
     out = claim_stdout()
+    from airflow_zernel.bridge import identity
+    from airflow_zernel.bridge.dags import context_for
+    from airflow_zernel.bridge.versions import redact
     from airflow_zernel.cli import dags
-    from airflow_zernel.compat import redact
     from airflow_zernel.core.identity import Attempt
-    from airflow_zernel.runtime import drafts, identity
+    from airflow_zernel.operators.worker import preparation
 
     task = dags.find_task(arguments.dag_id, arguments.task_id)
-    context = dags.context_for(task, arguments.run_id, arguments.map_index if task.is_mapped else -1)
+    context = context_for(task, arguments.run_id, arguments.map_index if task.is_mapped else -1)
     hint = "\nUpstream outputs are known only with --run-id." if task.upstream_task_ids and not arguments.run_id else ""
     try:
         task.render_template_fields(context)
@@ -36,10 +38,10 @@ def run(arguments: Namespace) -> int:
     attempt = Attempt(id="", try_number=1, max_tries=task.retries or 0)
     with tempfile.TemporaryDirectory(prefix="zernel-") as scratch:
         try:
-            draft = drafts.draw_up(context["task"], context, instance, attempt, Path(scratch), StderrLog())
+            job = preparation.prepare_job(context["task"], context, instance, attempt, Path(scratch), StderrLog())
         except BadSpec as error:
             raise BadSpec(f"{error}{hint}") from None
-    print(redact(draft.backend.plan(draft.record)), file=out)
-    if draft.bundle:
-        tell(f"It would ship {draft.bundle.files} file(s), {draft.bundle.size:,} bytes packed.")
+    print(redact(job.backend.plan(job.record)), file=out)
+    if job.bundle:
+        tell(f"It would ship {job.bundle.files} file(s), {job.bundle.size:,} bytes after compression.")
     return 0

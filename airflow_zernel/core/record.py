@@ -8,9 +8,9 @@ from typing import Any, Literal
 from pydantic import Field
 
 from airflow_zernel.agent.plan import Plan
-from airflow_zernel.core.diagnosis.signatures import Signature, built_in
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.model import Model
+from airflow_zernel.core.signatures import Signature, built_in
 from airflow_zernel.core.spec import Cause, Spec
 
 # Finished records are forgotten after this long. Until then a retry can still adopt their result.

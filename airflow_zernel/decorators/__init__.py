@@ -1,1 +1,1 @@
-"""`@task.zernel_train`."""
+"""The `@task.zernel_train` decorator."""

@@ -1,4 +1,4 @@
-"""Cut a function out of its file, with what it uses of the rest, as source that the nodes can run."""
+"""Extracts a function from its file, with what it uses of the rest, as source that the nodes can run."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class Excerpt:
         }
 
     def _own_decorators(self, node: ast.FunctionDef) -> list[ast.expr]:
-        """Ours stays behind, with all that is applied on top of it."""
+        """Return the decorators to ship. Ours is left out, with all that are applied on top of it."""
         decorators = node.decorator_list
         if ours := [index for index, each in enumerate(decorators) if "zernel_train" in ast.unparse(each)]:
             return decorators[ours[-1] + 1 :]
@@ -146,7 +146,7 @@ def _bound_name(alias: ast.alias) -> str:
 
 
 def _import_of(name: str, node: Any) -> str:
-    """Without the statement's other names, which the nodes may not have."""
+    """Return the import of one name, without the statement's other names, which the nodes may not have."""
     fields = {**dict(ast.iter_fields(node)), "names": [alias for alias in node.names if _bound_name(alias) == name]}
     return ast.unparse(type(node)(**fields))
 

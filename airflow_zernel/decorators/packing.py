@@ -1,4 +1,4 @@
-"""Turn a call of a function into JSON: its source and its arguments."""
+"""Turns a call of a function into JSON: its source and its arguments."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from airflow_zernel.decorators.excerpt import Excerpt
 def pack_call(
     function: Callable[..., Any], args: Collection[Any], kwargs: Mapping[str, Any], context: Mapping[str, Any]
 ) -> str:
-    """As in any TaskFlow function, a parameter that is not given and is named like a context key gets its value."""
+    """Return the call as JSON. As in TaskFlow, a missing argument that is named like a context key gets its value."""
     signature = inspect.signature(function)
     given = signature.bind_partial(*args, **kwargs).arguments
     named = (name for name, each in signature.parameters.items() if each.kind != each.VAR_KEYWORD)
@@ -38,4 +38,4 @@ def _plain(value: Any) -> Any:
         return dict(value)
     if isinstance(value, Sequence) and not isinstance(value, bytes):  # the outputs of a mapped task
         return list(value)
-    raise TypeError(f"that cannot hold a {type(value).__name__}")
+    raise TypeError(f"JSON cannot hold a {type(value).__name__}")

@@ -1,4 +1,4 @@
-"""Run a Python function on every rank. DAG files import this, so it loads no client library until it runs."""
+"""Runs a Python function on every rank. DAG files import this, so it loads no client library until it runs."""
 
 from __future__ import annotations
 

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperatorLink
 
-from airflow_zernel.ui import KEY_PREFIX
-
 if TYPE_CHECKING:
     from airflow.sdk import BaseOperator
 
@@ -17,29 +15,34 @@ class _JobLink(BaseOperatorLink):
     kind: str  # its key among a view's links
 
     def get_link(self, operator: BaseOperator, *, ti_key: Any) -> str:
-        """Whoever follows the job stores the link. Each worker that leaves stores what this returns over it."""
-        from airflow.sdk.execution_time import task_runner
-        from airflow.sdk.execution_time.comms import GetXCom
+        """Return the link that the job's watcher has stored, since every worker overwrites it with this."""
+        from airflow_zernel.bridge.xcoms import stored_view
 
-        where = {name: getattr(ti_key, name) for name in ("dag_id", "run_id", "task_id", "map_index")}
-        answer = task_runner.SUPERVISOR_COMMS.send(GetXCom(key=f"{KEY_PREFIX}{ti_key.id}", **where))
-        view = getattr(answer, "value", None)
+        view = stored_view(ti_key)
         return str(view["links"].get(self.kind, "")) if view else ""
 
 
 class DashboardLink(_JobLink):
+    """The link to the dashboard that the connection's `dashboard_url` names."""
+
     name, kind = "Dashboard", "dashboard"
 
 
 class MLflowLink(_JobLink):
+    """The link to the job's run in MLflow."""
+
     name, kind = "MLflow", "mlflow"
 
 
 class WandbLink(_JobLink):
+    """The link to the job's run in Weights & Biases."""
+
     name, kind = "Weights & Biases", "wandb"
 
 
 class TensorBoardLink(_JobLink):
+    """The link to the job's TensorBoard."""
+
     name, kind = "TensorBoard", "tensorboard"
 
 
@@ -48,5 +51,5 @@ LINKS = (DASHBOARD, MLflowLink(), WandbLink(), TensorBoardLink())
 
 
 def is_web_address(url: str) -> bool:
-    """A script's output decides where some links lead, so `javascript:` and its like must not pass."""
+    """Whether it is an http(s) URL. A script's output decides some links, so `javascript:` must not pass."""
     return re.fullmatch(r"https?://[!-~]{1,2000}", url) is not None

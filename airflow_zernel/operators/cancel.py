@@ -1,13 +1,12 @@
-"""Stop a job that another task started. DAG files import this, so it loads no client library until it runs."""
+"""The operator that stops another task's job. DAG files import this, so it loads no client library until it runs."""
 
 from __future__ import annotations
 
-import asyncio
 from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator
 
-from airflow_zernel.compat import AirflowFailException
+from airflow_zernel.bridge.versions import AirflowFailException
 from airflow_zernel.operators.base import dag_folder
 
 if TYPE_CHECKING:
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 
 
 class ZernelCancelOperator(BaseOperator):
-    """Stop a job, with its `stop_grace`, wait until it has ended, and clean up after it.
+    """Stops a job with its `stop_grace`, waits until it has ended, and cleans up after it.
 
     A job that has ended already keeps its outcome and is only cleaned up, so this can be a teardown. It returns what a
     training task does.
@@ -34,17 +33,18 @@ class ZernelCancelOperator(BaseOperator):
         self.job, self.target = job, target
 
     def execute(self, context: Context) -> dict[str, Any]:
+        from airflow_zernel.bridge import outcome, registry
+        from airflow_zernel.core.blocking import run_blocking
         from airflow_zernel.core.errors import BadSpec
-        from airflow_zernel.runtime import cancelling, outcome
-        from airflow_zernel.runtime.connections import targets
-        from airflow_zernel.runtime.questions import Question
+        from airflow_zernel.operators.worker import cancelling
+        from airflow_zernel.triggers.wait_conditions import WaitCondition
 
         why = f"The task {self.task_id} cancelled the job."
         try:
-            question = Question.from_arguments({"job": self.job})
-            if question.is_foreign:
-                raise BadSpec(f"job: {question.job!r} was started by something else, which has to stop it too.")
-            backend = targets.backend_for(self.target, dag_folder(self))
-            return outcome.summary(asyncio.run(cancelling.cancel(backend, question.job, why, self.log)))
+            condition = WaitCondition.from_arguments({"job": self.job})
+            if condition.is_foreign:
+                raise BadSpec(f"job: {condition.job!r} is not this provider's job. Stop it where it was started.")
+            backend = registry.backend_for(self.target, dag_folder(self))
+            return outcome.summary(run_blocking(cancelling.cancel(backend, condition.job, why, self.log)))
         except BadSpec as error:
             raise AirflowFailException(str(error)) from None

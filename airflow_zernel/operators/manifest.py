@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from airflow_zernel.core.backend import Backend
     from airflow_zernel.core.log import Log
     from airflow_zernel.core.spec import Spec
-    from airflow_zernel.runtime.manifest import RenderedManifest
+    from airflow_zernel.operators.worker.manifest import RenderedManifest
 
 
 class ZernelManifestOperator(JobOperator):
@@ -90,11 +90,11 @@ class ZernelManifestOperator(JobOperator):
         self.cleanup: Any = cleanup
 
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
-        """Airflow stores what this returns, so `manifest` becomes a copy that is only for showing."""
+        """Render `manifest` to a copy without secrets, since Airflow stores and shows what this returns."""
         render = super().render_template
         if content is not self.manifest or self._rendered:
             return render(content, context, *args, **kwargs)
-        from airflow_zernel.runtime.manifest import RenderedManifest
+        from airflow_zernel.operators.worker.manifest import RenderedManifest
 
         self._rendered = RenderedManifest(
             content, dag_folder(self), lambda part: render(part, context, *args, **kwargs)
@@ -118,8 +118,8 @@ class ZernelManifestOperator(JobOperator):
         return arguments.to_spec(reading.manifest, reading.pods), {}
 
     def _backend(self) -> Backend:
-        from airflow_zernel.runtime.connections.clusters import Cluster
-        from airflow_zernel.runtime.connections.secrets import connection
+        from airflow_zernel.bridge.connections.clusters import Cluster
+        from airflow_zernel.bridge.connections.secrets import connection
 
         reading = self._read()
         connection("conn_id", self.conn_id)
@@ -128,7 +128,7 @@ class ZernelManifestOperator(JobOperator):
         return backend
 
     def _read(self) -> Reading:
-        from airflow_zernel.runtime.manifest import RenderedManifest
+        from airflow_zernel.operators.worker.manifest import RenderedManifest
 
         rendered = self._rendered or RenderedManifest(self.manifest, dag_folder(self))
         return rendered.read(self.namespace, self.custom_kind, self.keep_name)

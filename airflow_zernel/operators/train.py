@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_zernel.argument_types import Duration, FilePath, TargetArgument, Templated, Word
+    from airflow_zernel.core.backend import Backend
     from airflow_zernel.core.log import Log
     from airflow_zernel.core.spec import Spec
 
@@ -169,9 +170,14 @@ class ZernelTrainOperator(JobOperator):
         return super().render_template(content, context, *args, **kwargs)
 
     def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
-        from airflow_zernel.runtime.code import gather
+        from airflow_zernel.operators.worker.code import collect_files
 
-        return gather(self._spec(), self.code, dag_folder(self), scratch, log)
+        return collect_files(self._spec(), self.code, dag_folder(self), scratch, log)
+
+    def _backend(self) -> Backend:
+        from airflow_zernel.bridge.registry import backend_for
+
+        return backend_for(self.target, dag_folder(self))
 
     def _spec(self) -> Spec:
         from airflow_zernel.core.arguments import TrainArguments

@@ -1,0 +1,1 @@
+"""The sensors that a DAG file imports."""

@@ -1,4 +1,4 @@
-"""Wait for a job that this task did not start. DAG files import this, so it loads no client library until it runs."""
+"""The sensor that waits for another task's job. DAG files import this, so it loads no client library until it runs."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
-from airflow_zernel.compat import AirflowException, AirflowFailException, AirflowSkipException, conf
+from airflow_zernel.bridge.versions import AirflowException, AirflowFailException, AirflowSkipException, conf
 from airflow_zernel.core import defaults
 from airflow_zernel.operators.base import dag_folder
 
@@ -18,19 +18,19 @@ if TYPE_CHECKING:
 
     from airflow_zernel.argument_types import TargetArgument, Templated
     from airflow_zernel.core.backend import Backend
-    from airflow_zernel.runtime.questions import Answer, Question
+    from airflow_zernel.triggers.wait_conditions import WaitCondition, WaitResult
 
-POKE_PATIENCE = 120.0
+POKE_TIMEOUT = 120.0
 
 
 class ZernelJobSensor(BaseSensorOperator):
-    """Wait for a job to reach a state or to save a new checkpoint, and fail with its diagnosis if it fails first.
+    """Waits for a job to reach a state or to save a new checkpoint, and fails with its diagnosis if it fails first.
 
     It only reads. It returns what a training task does, as the job stands at that moment.
 
     :param job: The `job` that a training task returned, or `KIND/NAME` for any job on Kubernetes.
     :param target: The job's target.
-    :param until: `running`, `checkpoint`, `succeeded`, or `ended` in whichever way.
+    :param until: `running`, `checkpoint`, `succeeded`, or `ended` with any outcome.
     :param after: With `until="checkpoint"`, the checkpoint that is known already.
     :param deferrable: Wait in the triggerer. By default, `[operators] default_deferrable`. Never for a local job.
     """
@@ -52,8 +52,11 @@ class ZernelJobSensor(BaseSensorOperator):
         self.job, self.target, self.until, self.after, self.deferrable = job, target, until, after, deferrable
 
     def execute(self, context: Context) -> Any:
-        is_local = isinstance(self.target, dict) and self.target.get("type") == "local"
-        if self.deferrable and not is_local:
+        from airflow_zernel.bridge.registry import type_of
+
+        with _without_retries():
+            defers = self.deferrable and type_of(self.target).can_defer
+        if defers:
             self._defer()
         return super().execute(context)
 
@@ -62,52 +65,54 @@ class ZernelJobSensor(BaseSensorOperator):
         from airflow_zernel.triggers.job_sensor import ZernelJobSensorTrigger
 
         with _without_retries():
-            question, backend = self._read_arguments()
-        trigger = ZernelJobSensorTrigger(question.model_dump(), backend.target)
+            condition, backend = self._read_arguments()
+        trigger = ZernelJobSensorTrigger(condition.model_dump(), backend.target)
         self.defer(trigger=trigger, method_name="execute_complete", timeout=sensor_timeout(self.timeout))
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
-        from airflow_zernel.runtime.questions import Answer
+        from airflow_zernel.triggers.wait_conditions import WaitResult
 
         if "error" in event:
             raise AirflowException(event["error"])
-        return self._conclude(Answer.model_validate_json(event["answer"]), context).xcom_value
+        return self._conclude(WaitResult.model_validate_json(event["answer"]), context).xcom_value
 
     def poke(self, context: Context) -> PokeReturnValue:
+        from airflow_zernel.core.blocking import run_blocking
+
         with _without_retries():
-            return self._conclude(asyncio.run(self._ask(*self._read_arguments())), context)
+            return self._conclude(run_blocking(self._check(*self._read_arguments())), context)
 
-    def _read_arguments(self) -> tuple[Question, Backend]:
-        from airflow_zernel.runtime.connections.targets import backend_for
-        from airflow_zernel.runtime.questions import Question
+    def _read_arguments(self) -> tuple[WaitCondition, Backend]:
+        from airflow_zernel.bridge.registry import backend_for
+        from airflow_zernel.triggers.wait_conditions import WaitCondition
 
-        question = Question.from_arguments({"job": self.job, "until": self.until, "after": self.after})
-        return question, backend_for(self.target, dag_folder(self))
+        condition = WaitCondition.from_arguments({"job": self.job, "until": self.until, "after": self.after})
+        return condition, backend_for(self.target, dag_folder(self))
 
-    async def _ask(self, question: Question, backend: Backend) -> Answer:
-        from airflow_zernel.runtime.questions import Answer, answers
+    async def _check(self, condition: WaitCondition, backend: Backend) -> WaitResult:
+        from airflow_zernel.triggers.wait_conditions import WaitResult, check_repeatedly
 
         try:
-            async with contextlib.aclosing(answers(backend, question, self.log)) as stream:
-                return await asyncio.wait_for(anext(stream), min(POKE_PATIENCE, max(self.timeout, 10)))
+            async with contextlib.aclosing(check_repeatedly(backend, condition, self.log)) as stream:
+                return await asyncio.wait_for(anext(stream), min(POKE_TIMEOUT, max(self.timeout, 10)))
         except asyncio.TimeoutError:
-            return Answer(kind="not_yet", message=f"There is no word of job {question.job} yet.")
+            return WaitResult(kind="not_yet", message=f"The state of job {condition.job} is not known yet.")
         finally:
             await backend.close()
 
-    def _conclude(self, answer: Answer, context: Context) -> PokeReturnValue:
-        from airflow_zernel.runtime import outcome, publicity
+    def _conclude(self, result: WaitResult, context: Context) -> PokeReturnValue:
+        from airflow_zernel.bridge import outcome
 
-        self.log.info("%s", answer.message)
-        if answer.diagnosis:
+        self.log.info("%s", result.message)
+        if result.diagnosis:
             # A retry would only find the same failed job.
-            failure = outcome.failure(answer.diagnosis, no_retry_on=[answer.diagnosis.cause])
+            failure = outcome.failure(result.diagnosis, no_retry_on=[result.diagnosis.cause])
             context["ti"].xcom_push("diagnosis", failure.diagnosis)
             raise failure
-        if answer.kind == "never":
-            raise AirflowSkipException(answer.message)
-        publicity.fill_outlet_events(self, context, answer.value)
-        return PokeReturnValue(is_done=answer.kind == "yes", xcom_value=answer.value)
+        if result.kind == "never":
+            raise AirflowSkipException(result.message)
+        outcome.fill_outlet_events(self, context, result.value)
+        return PokeReturnValue(is_done=result.kind == "yes", xcom_value=result.value)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Wait for pods to reach a phase. DAG files import this, so it loads no client library until it runs."""
+"""The sensor that waits for pods' phases. DAG files import this, so it loads no client library until it runs."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from airflow.sdk import BaseSensorOperator, PokeReturnValue
 
-from airflow_zernel.compat import AirflowException, AirflowFailException, conf
+from airflow_zernel.bridge.versions import AirflowException, AirflowFailException, conf
 from airflow_zernel.core import defaults
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class ZernelPodPhaseSensor(BaseSensorOperator):
-    """Wait until all or any of some pods are in one of `phases`, and fail as soon as they no longer can be.
+    """Waits until all or any of some pods are in one of `phases`, and fails as soon as they no longer can be.
 
     It returns the pods' phases, by name.
 
@@ -67,8 +67,8 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
 
     def poke(self, context: Context) -> PokeReturnValue:
         from airflow_zernel.backends.kubernetes.watching.phases import look
+        from airflow_zernel.bridge.connections.clusters import Cluster
         from airflow_zernel.core.errors import BadSpec
-        from airflow_zernel.runtime.connections.clusters import Cluster
 
         question = self._question()
         try:

@@ -1,0 +1,1 @@
+"""The triggers, whose class paths and keywords Airflow stores, and their wait conditions."""

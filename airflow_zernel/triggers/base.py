@@ -1,9 +1,8 @@
-"""What every trigger here has in common: it is stored as its arguments, and fires once."""
+"""The base class of the triggers."""
 
 from __future__ import annotations
 
 import asyncio
-import inspect
 import time
 from abc import abstractmethod
 from collections.abc import AsyncIterator
@@ -12,27 +11,24 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
-from airflow_zernel.triggers import logpipe
+from airflow_zernel.bridge import logpipe
 
-# The worker that deferred the task is still on its way out. If the scheduler hears of that exit after it has queued the
+# The worker that deferred the task may still be exiting. If the scheduler hears of that exit after it has queued the
 # task again, it fails the task, and nothing tells a trigger when it has heard.
 WORKER_EXIT_SECONDS = 10.0
 
 
 def sensor_timeout(seconds: float) -> timedelta:
-    """Never so short that it could pass while an answer is being held back."""
+    """Return a deferred sensor's timeout, which must not pass while its trigger is delaying an event."""
     return timedelta(seconds=max(seconds, 3 * WORKER_EXIT_SECONDS))
 
 
 class OnceTrigger(BaseTrigger):
+    """A trigger that fires once. Airflow stores its class path and keywords, so those never change."""
+
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._fired = False
-
-    def serialize(self) -> tuple[str, dict[str, Any]]:
-        kind = type(self)
-        arguments = {name: getattr(self, name) for name in inspect.signature(kind).parameters}
-        return f"{kind.__module__}.{kind.__qualname__}", arguments
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         earliest = time.monotonic() + WORKER_EXIT_SECONDS

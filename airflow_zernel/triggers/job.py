@@ -10,6 +10,8 @@ from typing import Any
 
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
+from airflow_zernel.bridge import identity, logpipe, registry, storage
+from airflow_zernel.bridge.logfile import LogFile
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import BadSpec, RecordLost, Refused, Superseded, Unreachable, ZernelError
@@ -20,12 +22,8 @@ from airflow_zernel.core.pace import Gate, rest_after
 from airflow_zernel.core.stopping import stop_job, stop_lost_job
 from airflow_zernel.core.tasks import finish_despite_cancel, result_of, wait_without_cancelling
 from airflow_zernel.core.worker import STOPPED_IN_AIRFLOW
-from airflow_zernel.runtime import identity
-from airflow_zernel.runtime.connections import targets
-from airflow_zernel.runtime.tab.board import Board
-from airflow_zernel.triggers import logpipe
 from airflow_zernel.triggers.base import OnceTrigger
-from airflow_zernel.triggers.logfile import LogFile
+from airflow_zernel.ui.publisher import ViewPublisher
 
 STATE_TIMEOUT = 60.0
 # A trigger that was cancelled asks this often for an answer, before it leaves the job running.
@@ -52,6 +50,10 @@ class ZernelJobTrigger(OnceTrigger):
         self._backend: Backend | None = None
         self._log_file: LogFile | None = None
         self._is_shutdown = self._was_frozen = False
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        keywords = {"slot": self.slot, "target": self.target, "owner": self.owner, "version": self.version}
+        return "airflow_zernel.triggers.job.ZernelJobTrigger", keywords
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         try:
@@ -98,9 +100,9 @@ class ZernelJobTrigger(OnceTrigger):
         return event
 
     async def _open(self) -> Monitor:
-        self._backend = await targets.abackend_for(self.target)
+        self._backend = await registry.abackend_for(self.target)
         job = await Job.open(self._backend, self.slot, Attempt(**self.owner), self.log, OUTAGE_TIMEOUT)
-        return Monitor(job, targets.storage, Board(job.record.task, job.record.owner, self.log), logpipe.room)
+        return Monitor(job, storage.open_url, ViewPublisher(job.record.task, job.record.owner, self.log), logpipe.room)
 
     async def _notice_freezes(self) -> None:
         while not self._was_frozen:

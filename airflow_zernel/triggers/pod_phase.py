@@ -1,12 +1,12 @@
-"""Wait for pods to reach a phase, on behalf of a deferred `ZernelPodPhaseSensor`."""
+"""The trigger of a deferred `ZernelPodPhaseSensor`."""
 
 from __future__ import annotations
 
 import socket
 from typing import TYPE_CHECKING, Any
 
+from airflow_zernel.bridge.connections import fetches
 from airflow_zernel.core.errors import BadSpec, Refused
-from airflow_zernel.runtime.connections import fetches
 from airflow_zernel.triggers.base import OnceTrigger
 
 if TYPE_CHECKING:
@@ -14,9 +14,20 @@ if TYPE_CHECKING:
 
 
 class ZernelPodPhaseTrigger(OnceTrigger):
+    """Fires when the pods have reached one of the phases, or no longer can."""
+
     def __init__(self, question: dict[str, Any], conn_id: str, namespace: str | None, version: int = 1) -> None:
         super().__init__()
         self.question, self.conn_id, self.namespace, self.version = question, conn_id, namespace, version
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        keywords = {
+            "question": self.question,
+            "conn_id": self.conn_id,
+            "namespace": self.namespace,
+            "version": self.version,
+        }
+        return "airflow_zernel.triggers.pod_phase.ZernelPodPhaseTrigger", keywords
 
     async def _wait_for_event(self) -> dict[str, Any]:
         try:
@@ -39,6 +50,6 @@ class ZernelPodPhaseTrigger(OnceTrigger):
 
     def _backend(self, asked_at: float) -> KubernetesBackend:
         """This blocks: the client library takes seconds to import."""
-        from airflow_zernel.runtime.connections.clusters import fetch_cluster
+        from airflow_zernel.bridge.connections.clusters import fetch_cluster
 
         return fetch_cluster(self.conn_id, asked_at=asked_at).place(self.namespace)

@@ -1,4 +1,1 @@
-"""The Training tab. Every Airflow process loads the plugin, and only the API server loads the rest."""
-
-# An attempt's view is the XCom whose key is this and the attempt's id. Later attempts have greater ids.
-KEY_PREFIX = "_zernel_view_"
+"""The Training tab: its model (`view.py`), its publisher, its routes and its page (`static/`)."""

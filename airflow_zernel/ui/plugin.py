@@ -1,4 +1,4 @@
-"""Register the Training tab, through the `airflow.plugins` entry point: Airflow skips those that a provider lists."""
+"""Registers the Training tab. It uses the `airflow.plugins` entry point: Airflow skips a provider's own plugins."""
 
 from __future__ import annotations
 
@@ -11,15 +11,17 @@ if TYPE_CHECKING:
 
 
 class _LazyApp:
-    """Every task loads the plugins, and should not pay for importing a web framework."""
+    """Imports the routes on first use. Every task loads the plugins, and should not wait for a web framework."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        from airflow_zernel.ui.app import app
+        from airflow_zernel.ui.routes import app
 
         await app(scope, receive, send)
 
 
 class ZernelPlugin(AirflowPlugin):
+    """The Airflow plugin that adds the Training tab."""
+
     name = "zernel"
     fastapi_apps = [{"name": "Zernel", "url_prefix": "/zernel", "app": _LazyApp()}]  # noqa: RUF012
     external_views = [  # noqa: RUF012

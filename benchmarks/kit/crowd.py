@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from airflow.sdk import DAG
 
 from airflow_zernel import ZernelTrainOperator
+from airflow_zernel.bridge.xcoms import VIEW_KEY_PREFIX
 from airflow_zernel.core import launch
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.log import NoLog
-from airflow_zernel.runtime import drafts
+from airflow_zernel.operators.worker import preparation
 from airflow_zernel.triggers.job import ZernelJobTrigger
-from airflow_zernel.ui import KEY_PREFIX
 from benchmarks.kit import stalls
 from benchmarks.kit.probes import Pulse
 from tests.support import workspace
@@ -63,7 +63,7 @@ class Crowd:
     def start_jobs(self, arguments, hosts=None):
         """Return their triggers. `hosts` are given to the jobs in turn."""
         operator = ZernelTrainOperator(task_id="it", dag=DAG(self._run.dag_id), **arguments)
-        draft = drafts.draw_up(operator, {}, self._task(0), OWNER, workspace.folder("scratch"), NoLog())
+        draft = preparation.prepare_job(operator, {}, self._task(0), OWNER, workspace.folder("scratch"), NoLog())
         self._backend = draft.backend
 
         async def start(index):
@@ -113,7 +113,7 @@ class Crowd:
         query = "SELECT 1 FROM xcom WHERE run_id = :run AND key = :key"
 
         def all_show():
-            return len(self._airflow.sql(query, run=self._run.run_id, key=KEY_PREFIX + OWNER.id)) >= self.size
+            return len(self._airflow.sql(query, run=self._run.run_id, key=VIEW_KEY_PREFIX + OWNER.id)) >= self.size
 
         wait_until(all_show, "every Training tab", 900, 2)
 

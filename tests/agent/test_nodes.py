@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from airflow_zernel.runtime.connections import targets
+from airflow_zernel.bridge import storage
 from tests.sensors.test_job import cancel, sense
 from tests.support.commands import run_command
 from tests.support.sites import SSH, on
@@ -167,8 +167,8 @@ def test_a_local_job_gets_only_cards_that_its_worker_was_given(runner, site, mon
 
 
 def test_a_log_store_may_start_an_event_loop_as_that_of_s3_does(runner, site, tmp_path, monkeypatch):
-    opens = targets.storage
-    monkeypatch.setattr(targets, "storage", lambda url: asyncio.run(asyncio.sleep(0, opens(url))))
+    opens = storage.open_url
+    monkeypatch.setattr(storage, "open_url", lambda url: asyncio.run(asyncio.sleep(0, opens(url))))
     job = runner.run(command="echo hello", log_dir=f"file://{tmp_path}", **site.arguments()).value["job"]
     assert (tmp_path / job / "1-node-0.log").read_text() == "[rank 0] hello\n"
 

@@ -8,8 +8,8 @@ import pytest
 
 from airflow_zernel import targets
 from airflow_zernel.backends.hosts import local_backend
+from airflow_zernel.bridge.connections.pools import pool_backend
 from airflow_zernel.core.errors import ZernelError
-from airflow_zernel.runtime.connections.pools import pool_backend
 from tests.support.accounts import Account, Sshd
 from tests.support.driving import Driver
 

@@ -75,4 +75,4 @@ def test_it_names_a_connection_of_the_wrong_type():
     done = doctor("web", web={"conn_type": "http"})
 
     assert (done.returncode, steps(done)) == (1, [["FAILED", "Connection"]])
-    assert "Name an `ssh` or a `kubernetes` connection" in done.stdout
+    assert "Name a connection of the type `ssh` or `kubernetes`" in done.stdout

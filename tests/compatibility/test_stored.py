@@ -12,11 +12,11 @@ from airflow_zernel import ZernelTrainOperator, targets
 from airflow_zernel.agent.checkpoints.shelf import CheckpointDir
 from airflow_zernel.backends.kubernetes import names
 from airflow_zernel.backends.kubernetes.watching import phases
+from airflow_zernel.bridge.connections.clusters import Cluster
+from airflow_zernel.bridge.registry import backend_for
 from airflow_zernel.core.record import Record
-from airflow_zernel.runtime import questions
-from airflow_zernel.runtime.connections.clusters import Cluster
-from airflow_zernel.runtime.connections.targets import backend_for
-from airflow_zernel.runtime.tab.view import View
+from airflow_zernel.triggers import wait_conditions
+from airflow_zernel.ui.view import View
 from tests.support.inprocess import Try
 
 V1 = Path(__file__).with_name("v1")
@@ -68,11 +68,12 @@ def test_trigger_arguments_open(runner, row):
     runner.add_connection("gpu_pool", "ssh")
     runner.add_connection("gpu_cluster", "kubernetes", {"in_cluster": True})
     stored = row["kwargs"]
-    assert like(pydoc.locate(row["classpath"])(**stored).serialize()[1], stored) == stored
+    classpath, keywords = pydoc.locate(row["classpath"])(**stored).serialize()
+    assert (classpath, like(keywords, stored)) == (row["classpath"], stored)
     if target := stored.get("target"):
         assert like(backend_for(target).target, target) == target
     if question := stored.get("question"):
-        opened = (questions if target else phases).Question(**question)
+        opened = (wait_conditions.WaitCondition if target else phases.Question)(**question)
         assert like(opened.model_dump(), question) == question
 
 

@@ -10,9 +10,8 @@ from airflow_zernel.agent.reporting import output, progress
 from airflow_zernel.backends.hosts import hostfile
 from airflow_zernel.backends.kubernetes import shipping
 from airflow_zernel.backends.kubernetes.building import template
-from airflow_zernel.core import arguments, documents
+from airflow_zernel.core import arguments, documents, signatures
 from airflow_zernel.core.diagnosis import rules as diagnosis
-from airflow_zernel.core.diagnosis import signatures
 from airflow_zernel.core.output import archive, relay
 from tests.docs.pages import PAGES, ROOT, prose, sections
 from tests.support import public

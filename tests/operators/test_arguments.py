@@ -8,7 +8,7 @@ import pytest
 from airflow.sdk import DAG
 
 from airflow_zernel import ZernelTrainOperator
-from airflow_zernel.compat import AirflowFailException
+from airflow_zernel.bridge.versions import AirflowFailException
 from airflow_zernel.exceptions import ScriptFailed
 from tests.support.commands import run_command
 
@@ -24,14 +24,14 @@ BAD = [
     ({**RUN, "args": ["{checkpoint_dir}"]}, "checkpoint_dir: set it"),
     ({"command": "cd src && python train.py", "args": ["-v"]}, 'command: write "$@" where args'),
     ({**RUN, "code": {"git": "https://token@localhost/a.git"}}, "take the login or token out of the git URL"),
-    ({**RUN, "args": ["x" * 200_000]}, "args: one value passes the 128 KiB"),
+    ({**RUN, "args": ["x" * 200_000]}, "args: one value is over the 128 KiB"),
     ({**RUN, "resume": "always"}, "resume: set checkpoint_dir too"),
     ({**RUN, "max_restarts": 2, "wait_for_completion": False}, "max_restarts: nothing restarts a job"),
     ({**RUN, "nodes": 0}, "nodes: should be greater than or equal to 1"),
     ({**RUN, "nodes": "{{ ds }}"}, "(got '2030-01-02')"),
     ({**RUN, "env": {"A=B": "1"}}, "env['A=B']: should be an environment variable's name"),
     ({**RUN, "files": {"../x": ""}}, "files['../x']: should be a file's path inside the working directory"),
-    ({**RUN, "files": {"x": "." * 600_000}}, "ship large files with code="),
+    ({**RUN, "files": {"x": "." * 600_000}}, "Ship large files with code="),
     ({**RUN, "secrets": {"A": "var:missing"}}, "secrets['A']: there is no Variable 'missing'"),
     ({**RUN, "secrets": {"A": "conn:missing/password"}}, "there is no connection 'missing'"),
     ({**RUN, "secrets": {"A": "conn:hub/token"}}, "connection 'hub' has no 'token'. It has: password"),
@@ -39,7 +39,7 @@ BAD = [
     ({**RUN, "launcher": "mpirun"}, "launcher: should be one of auto, torchrun"),
     ({**RUN, "launcher": "torchrun", "launcher_args": ["--nproc_per_node=2"]}, "leave out --nproc_per_node=2"),
     ({**RUN, "code": "missing"}, "code: there is no folder"),
-    ({**RUN, "code": ".", "cwd": "/srv"}, "code and cwd: give one"),
+    ({**RUN, "code": ".", "cwd": "/srv"}, "code and cwd: give only one"),
     ({**RUN, "code": {"git": "x", "branch": "main"}}, "code: branch: there is no such option"),
     ({**RUN, "cwd": "relative"}, "cwd: should be an absolute path on the nodes"),
     ({**RUN, "stop_grace": -1, "cleanup": "sometimes"}, "cleanup: should be 'always', 'on_success' or 'never'"),
@@ -97,4 +97,5 @@ print("loaded", *set(sys.modules) - before)
     loaded = run_command(sys.executable, "-c", dag_file, env=os.environ).stdout.rpartition("loaded")[2].split()
     heavy = ("kubernetes", "asyncssh", "aiohttp", "airflow_zernel.core", "airflow_zernel.backends")
     assert "airflow_zernel.operators.train" in loaded
-    assert [name for name in loaded if name.startswith(heavy)] == []
+    light = {"airflow_zernel.core", "airflow_zernel.core.defaults"}
+    assert {name for name in loaded if name.startswith(heavy)} == light

@@ -46,7 +46,7 @@ def requirements(info):
 def test_the_wheel_holds_the_whole_package_and_nothing_else(built, project):
     names = {name for name in zipfile.ZipFile(built.wheel).namelist() if ".dist-info/" not in name}
     assert names == tracked(project, "airflow_zernel")
-    for name in ("py.typed", "agent/__init__.py", "core/diagnosis/signatures.yaml", "ui/static/index.html"):
+    for name in ("py.typed", "agent/__init__.py", "core/signatures.yaml", "ui/static/index.html"):
         assert f"airflow_zernel/{name}" in names
 
 

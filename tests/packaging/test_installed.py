@@ -23,7 +23,7 @@ def test_the_tests_see_the_copy_that_is_installed():
 def test_every_module_can_be_imported():
     """Some are imported only on first use, where a name that an old library lacks would go unnoticed."""
     names = {module.name for module in pkgutil.walk_packages(airflow_zernel.__path__, "airflow_zernel.")}
-    assert "airflow_zernel.ui.app" in names
+    assert "airflow_zernel.ui.routes" in names
     failures = {}
     for name in sorted(names - PROGRAMS):
         try:

@@ -68,7 +68,7 @@ def test_it_waits_for_each_checkpoint_and_for_the_result(runner, site):
 
 @on(LOCAL, JOB)
 def test_it_fails_with_the_jobs_diagnosis_which_a_teardown_keeps(runner, site):
-    from airflow_zernel.compat import AirflowFailException
+    from airflow_zernel.bridge.versions import AirflowFailException
 
     job = Background(runner, site, nodes=2, env={"FAIL": "1"})
     assert job.sense(until="checkpoint").value["state"] == "running"
@@ -168,7 +168,7 @@ def test_it_holds_no_worker_when_deferred_or_rescheduled(airflow, site):
         ({"job": "a", "until": "done"}, "until: should be 'running', 'checkpoint', 'succeeded' or 'ended'"),
         ({"job": "a", "after": "x"}, "needs until='checkpoint'"),
         ({"job": "Job/a", "until": "checkpoint"}, "has no agent"),
-        ({"job": "Job/a"}, "target should be targets.kubernetes"),
+        ({"job": "Job/a"}, "Give targets.kubernetes"),
     ],
 )
 def test_a_bad_argument_fails_at_once_with_no_retry(runner, site, arguments, complaint):

@@ -7,7 +7,7 @@ import pytest
 
 from airflow_zernel import ZernelPodPhaseSensor
 from airflow_zernel.backends.kubernetes.watching.phases import Question, judge
-from airflow_zernel.compat import AirflowFailException
+from airflow_zernel.bridge.versions import AirflowFailException
 from tests.support.waiting import wait_until
 
 CASES = [

@@ -305,8 +305,9 @@ class Simulation(contextlib.ExitStack):
             await asyncio.sleep(0)
             return self._world.target.backend()
 
-        self._patch(trigger_module, "targets", SimpleNamespace(abackend_for=backend_for, storage=None))
-        self._patch(trigger_module, "Board", lambda *arguments: None)
+        self._patch(trigger_module, "registry", SimpleNamespace(abackend_for=backend_for))
+        self._patch(trigger_module, "storage", SimpleNamespace(open_url=None))
+        self._patch(trigger_module, "ViewPublisher", lambda *arguments: None)
         self._patch(relay, "_pace", None)
         self._patch(task_runner, "SUPERVISOR_COMMS", None)
         return self

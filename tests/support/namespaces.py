@@ -7,7 +7,7 @@ import pytest
 import yaml
 
 from airflow_zernel import targets
-from airflow_zernel.runtime.connections.clusters import Cluster
+from airflow_zernel.bridge.connections.clusters import Cluster
 from tests.support import kube_api, trainer
 from tests.support.cluster import upstream_file
 from tests.support.waiting import wait_until

@@ -185,7 +185,7 @@ def test_it_needs_both_permissions_on_that_very_dag(monkeypatch, route, lacking)
     from airflow.api_fastapi.core_api import security
     from fastapi.testclient import TestClient
 
-    from airflow_zernel.ui.app import app
+    from airflow_zernel.ui.routes import app
 
     def is_authorized_dag(*, method, access_entity, details, user):
         return (details.id, access_entity.name) != ("secret", lacking)

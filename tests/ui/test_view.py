@@ -31,7 +31,7 @@ def snapshot(ran, nodes=1, **status):
 
 @pytest.fixture
 def view():
-    from airflow_zernel.runtime.tab.view import View
+    from airflow_zernel.ui.view import View
 
     return View()
 
@@ -40,16 +40,17 @@ class Database:
     """A stand-in for the XCom table, with a clock that the test moves."""
 
     def __init__(self, monkeypatch):
-        from airflow_zernel.runtime.tab import board
+        from airflow_zernel.ui import publisher as module
 
         self.values, self.writes, self.said, self.now, self.is_down = {}, 0, [], 1000.0, False
-        monkeypatch.setattr(board, "time", SimpleNamespace(time=lambda: self.now))
-        monkeypatch.setattr(board.Board, "_free_at", 0)
-        self.board = lambda attempt=ATTEMPT: board.Board(TASK, attempt, self.said.append, self._answer)
+        log = SimpleNamespace(warning=self.said.append)
+        monkeypatch.setattr(module, "time", SimpleNamespace(time=lambda: self.now))
+        monkeypatch.setattr(module.ViewPublisher, "_free_at", 0)
+        self.publisher = lambda attempt=ATTEMPT: module.ViewPublisher(TASK, attempt, log, self._answer)
 
-    def observe(self, board, record, seen, after=1):
+    def observe(self, publisher, record, seen, after=1):
         self.now += after
-        asyncio.run(board(record, seen))
+        asyncio.run(publisher(record, seen))
 
     def view(self, attempt=ATTEMPT):
         return self.values[f"_zernel_view_{attempt.id}"]
@@ -97,7 +98,7 @@ def test_nodes_restarts_and_texts_are_bounded_and_the_odd_node_stays(view):
     assert len(json.dumps(view.as_json())) < 32_000
     assert (view.restart_count, view.nodes[-1]["index"], view.nodes[-1]["state"]) == (299, 499, "unreachable")
     assert view.diagnosis["message"].endswith("ValueError: the cause")
-    assert view.diagnosis["advice"].startswith("Mend the script")
+    assert view.diagnosis["advice"].startswith("Fix the script")
 
 
 def test_any_value_that_a_script_reports_can_be_stored(view):
@@ -150,33 +151,33 @@ def test_metrics_without_steps_are_drawn_against_time(view):
 
 
 def test_a_quiet_job_writes_nothing_and_a_busy_one_seldom(database):
-    board, record = database.board(), running()
+    publisher, record = database.publisher(), running()
     for ran in range(100):
-        database.observe(board, record, snapshot(ran, step=7))
+        database.observe(publisher, record, snapshot(ran, step=7))
     assert database.writes == 1
 
     for ran in range(100, 1100):
-        database.observe(board, record, snapshot(ran, step=ran), after=0.1)
+        database.observe(publisher, record, snapshot(ran, step=ran), after=0.1)
     assert 1 < database.writes <= 51
 
     for _ in range(30):
-        database.observe(board, record, snapshot(1100, step=1099))
+        database.observe(publisher, record, snapshot(1100, step=1099))
     assert database.view()["step"] == 1099
 
 
 def test_many_busy_jobs_share_one_budget(database):
     database.now = 5  # they have just begun, so each alone would write every 2 s
     attempts = [ATTEMPT.replace(id=f"{n:04}") for n in range(50)]
-    boards = [(database.board(attempt), running(owner=attempt)) for attempt in attempts]
+    publishers = [(database.publisher(attempt), running(owner=attempt)) for attempt in attempts]
     for step in range(10):
-        for board, record in boards:
-            database.observe(board, record, snapshot(step, step=step), after=0.02)
+        for publisher, record in publishers:
+            database.observe(publisher, record, snapshot(step, step=step), after=0.02)
 
     assert 50 < database.writes <= 50 + 10 * 5
 
 
 def test_the_next_watcher_carries_on_and_one_that_wakes_late_does_no_harm(database):
-    frozen, successor, record = database.board(), database.board(), running()
+    frozen, successor, record = database.publisher(), database.publisher(), running()
     database.observe(frozen, record, snapshot(1, step=1, metrics={"loss": 3}))
     last = snapshot(2, step=2, metrics={"loss": 2})
     database.observe(successor, accounts.close(record, last, 1040, None), last, after=40)
@@ -189,21 +190,21 @@ def test_the_next_watcher_carries_on_and_one_that_wakes_late_does_no_harm(databa
 
 def test_a_stale_try_leaves_the_next_one_alone(database):
     later = ATTEMPT.replace(id="0002", try_number=2)
-    database.observe(database.board(later), running(owner=later), snapshot(1, step=1))
-    database.observe(database.board(), running(), snapshot(9, step=9))
+    database.observe(database.publisher(later), running(owner=later), snapshot(1, step=1))
+    database.observe(database.publisher(), running(), snapshot(9, step=9))
 
     assert (database.view(later)["try_number"], database.view(later)["step"]) == (2, 1)
 
 
 def test_an_outage_of_airflow_is_said_once_and_made_up_for(database):
-    board, record = database.board(), running()
-    database.observe(board, record, snapshot(1, step=1))
+    publisher, record = database.publisher(), running()
+    database.observe(publisher, record, snapshot(1, step=1))
     database.is_down = True
     for _ in range(100):
-        database.observe(board, record, snapshot(2, step=2))
+        database.observe(publisher, record, snapshot(2, step=2))
     database.is_down = False
     for _ in range(31):
-        database.observe(board, record, snapshot(2, step=2))
+        database.observe(publisher, record, snapshot(2, step=2))
 
     assert len(database.said) == 1
     assert database.view()["step"] == 2

@@ -39,7 +39,7 @@ CAUSES: dict[Cause, Treatment] = {
     "diverged": Treatment(
         "script",
         "retry",
-        "Lower the learning rate or clip gradients, and move away any checkpoint that was saved after the loss diverged.",
+        "Lower the learning rate or clip gradients, and move away checkpoints saved after the loss diverged.",
     ),
     "hardware": Treatment(
         "infrastructure",

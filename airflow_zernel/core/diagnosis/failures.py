@@ -10,15 +10,15 @@ from functools import cached_property
 
 from airflow_zernel.agent.processes import describe
 from airflow_zernel.agent.protocol import Exit
-from airflow_zernel.core.diagnosis import lastwords
-from airflow_zernel.core.diagnosis.lastwords import ErrorOutput
+from airflow_zernel.core.diagnosis import error_output
+from airflow_zernel.core.diagnosis.error_output import ErrorOutput
 from airflow_zernel.core.diagnosis.matching import Matcher
 from airflow_zernel.core.facts import Node, Snapshot
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.spec import Cause
 
 # One diagnosis reads the output of at most this many processes, so that its time does not grow with the job.
-MAX_OUTPUTS = 64
+MAX_OUTPUTS = 32
 SIGNAL_ADVICE: dict[int | None, str] = {
     signal.SIGKILL: "Something killed it. The kernel often does that when memory runs out: see the host's kernel log.",
     signal.SIGSEGV: 'Native code crashed. env={"PYTHONFAULTHANDLER": "1"} shows the line of Python that called it.',
@@ -38,8 +38,8 @@ class Failure:
     @cached_property
     def output(self) -> ErrorOutput:
         if self.signal == signal.SIGKILL:  # It had no chance to say why, whatever it was printing.
-            return ErrorOutput(self.exit["tail"][-lastwords.PLAIN_LINES :])
-        return lastwords.read(self.exit["tail"], self.matcher, crashed=not 0 < self.exit["code"] < 128)
+            return ErrorOutput(self.exit["tail"][-error_output.PLAIN_LINES :])
+        return error_output.read(self.exit["tail"], self.matcher, crashed=not 0 < self.exit["code"] < 128)
 
     @property
     def signal(self) -> int | None:
@@ -106,7 +106,7 @@ def sample(failures: list[Failure]) -> tuple[list[Failure], int]:
 
 def _kind(failure: Failure) -> Hashable:
     """What a failure shares with those that differ only in numbers, such as a rank, a time or an address."""
-    text = "\n".join(failure.exit["tail"][-lastwords.CRASH_LINES :]).encode(errors="replace")
+    text = "\n".join(failure.exit["tail"][-error_output.CRASH_LINES :]).encode(errors="replace")
     status = failure.node.status or {}
     kernel = bool(status.get("oom_kills")), tuple(status.get("xids", ()))
     return text.translate(None, b"0123456789abcdef"), failure.exit["code"], failure.exit["told"], kernel

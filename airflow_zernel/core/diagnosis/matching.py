@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import regex
 
-from airflow_zernel.core.diagnosis.signatures import Signature, built_in
+from airflow_zernel.core.signatures import Signature, built_in
 
 # Seconds of CPU time for a site's patterns, which may backtrack: for one search, and for one diagnosis.
 MAX_SEARCH_SECONDS = 0.02

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from functools import cached_property
 
 from airflow_zernel.agent.protocol import ENDED, Ending
-from airflow_zernel.core.diagnosis import failures, lastwords, stalls
+from airflow_zernel.core.diagnosis import error_output, failures, stalls
 from airflow_zernel.core.diagnosis.causes import CAUSES
 from airflow_zernel.core.diagnosis.failures import Failure
 from airflow_zernel.core.diagnosis.matching import Matcher
@@ -135,13 +135,15 @@ class _Evidence:
                 yield from filter(None, map(self._xid, self._snapshot.nodes))
                 yield stalls.explain(self._snapshot, ending["message"])
             elif ending["reason"] == "agent_failed":
-                yield self._from_ending(ending, lastwords.read([ending["message"]], self._matcher).cause or "unknown")
+                yield self._from_ending(
+                    ending, error_output.read([ending["message"]], self._matcher).cause or "unknown"
+                )
 
     def _endings_for(self, reason: str, cause: Cause) -> Iterator[Diagnosis]:
         return (self._from_ending(ending, cause) for ending in self._endings if ending["reason"] == reason)
 
     def _from_ending(self, ending: Ending, cause: Cause) -> Diagnosis:
-        message = "\n".join([ending["message"], *ending["tail"][-lastwords.PLAIN_LINES :]])
+        message = "\n".join([ending["message"], *ending["tail"][-error_output.PLAIN_LINES :]])
         return Diagnosis(cause=cause, rank=ending.get("rank"), host=self._host(ending["node"]), message=message)
 
     def _host(self, index: int | None) -> str | None:
@@ -164,7 +166,7 @@ class _Evidence:
 
     @cached_property
     def _is_peer_missed(self) -> bool:
-        """Whether the failure looks like a lost peer. If not, a node that Airflow cannot reach is a coincidence."""
+        """Whether the failure looks like a lost peer. If not, an unreachable node is a coincidence."""
         if self._unprompted:
             return all(failure.output.is_secondary for failure in self._unprompted)
         if self._endings:

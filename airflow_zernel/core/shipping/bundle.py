@@ -1,4 +1,4 @@
-"""Pack the code that a job ships. The same files always give the same bytes, so a digest can name them."""
+"""Packs the code that a job ships. The same files always give the same bytes, so a digest can name them."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Bundle:
 
 
 def pack(members: dict[str, Path], destination: Path, limit: int) -> Bundle:
-    """Pack files under the given names, and give up as soon as the result passes `limit` bytes."""
+    """Pack files under the given names, and give up as soon as the result is over `limit` bytes."""
     with destination.open("wb") as file:
         sink = _LimitedSink(file, limit, members)
         with (
@@ -66,8 +66,9 @@ class _LimitedSink:
             sizes = sorted(((path.stat().st_size, name) for name, path in self._members.items()), reverse=True)
             largest = ", ".join(f"{name.partition('/')[2]} ({size / 2**20:.1f} MiB)" for size, name in sizes[:3])
             raise BadSpec(
-                f"code: packed, it passes this target's limit of {self._limit // 2**20} MiB. The largest files are "
-                f"{largest}. Name data and weights in .zernelignore, or put the code on the nodes and use cwd=."
+                f"code is larger than this target's limit of {self._limit // 2**20} MiB after compression. The largest "
+                f"files are {largest}. Name data and weights in .zernelignore, or put the code on the nodes and "
+                "use cwd=."
             )
         self.hash.update(data)
         return self._file.write(data)
@@ -77,7 +78,7 @@ class _LimitedSink:
 
 
 def shipped_files(root: Path) -> dict[str, Path]:
-    """The files of a folder that are shipped, by their relative names. Links are followed."""
+    """Return the files of a folder that are shipped, by their relative names. Links are followed."""
     return {path.relative_to(root).as_posix(): path for path in _walk(root, [], frozenset())}
 
 
@@ -100,7 +101,7 @@ def _walk(folder: Path, rules: list[tuple[Path, GitIgnoreSpec]], above: frozense
 
 
 def _is_ignored(path: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
-    """As in git, the nearest ignore file that has a say decides."""
+    """As in git, the nearest ignore file with a matching pattern decides."""
     for folder, spec in rules:
         verdict = spec.check_file(path.relative_to(folder).as_posix() + ("/" if path.is_dir() else "")).include
         if verdict is not None:

@@ -1,4 +1,4 @@
-"""Fetch one commit of a repository, on the worker, so that the nodes need neither git nor its credentials."""
+"""Fetches one commit of a repository on the worker, so that the nodes need neither git nor its credentials."""
 
 from __future__ import annotations
 
@@ -19,7 +19,9 @@ NO_SUCH_REF = re.compile(r"couldn't find remote ref|not our ref|invalid refspec|
 
 
 @dataclass(frozen=True)
-class Credentials:
+class GitCredentials:
+    """How to log in to a repository, over HTTPS or SSH."""
+
     login: str | None = None
     password: str | None = None
     key_file: str | None = None
@@ -27,7 +29,7 @@ class Credentials:
     known_hosts: str | None = None
 
 
-def check_out(url: str, ref: str, credentials: Credentials, scratch: Path) -> tuple[Path, str]:
+def check_out(url: str, ref: str, credentials: GitCredentials, scratch: Path) -> tuple[Path, str]:
     """Return a folder in `scratch` with the commit's files and submodules, and the commit's id."""
     if not shutil.which("git"):
         raise Refused("code: git is not installed on the Airflow worker. Install it, or ship a folder.")
@@ -63,7 +65,7 @@ def check_out(url: str, ref: str, credentials: Credentials, scratch: Path) -> tu
     return folder, git("rev-parse", "HEAD")
 
 
-def _environment(credentials: Credentials, url: str, scratch: Path) -> dict[str, str]:
+def _environment(credentials: GitCredentials, url: str, scratch: Path) -> dict[str, str]:
     environment = {**os.environ, "GIT_TERMINAL_PROMPT": "0", "LC_ALL": "C"}
     if credentials.password and (origin := re.match(r"https?://[^/]+", url)):
         environment.update(

@@ -14,6 +14,8 @@ PACKAGE = Path(__file__).parents[2]
 
 @dataclass(frozen=True)
 class Zipapp:
+    """The packed agent, and the digest that names it."""
+
     content: bytes
     digest: str
 

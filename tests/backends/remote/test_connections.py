@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from airflow_zernel import targets
+from airflow_zernel.bridge.connections.pools import pool_backend
 from airflow_zernel.core.errors import Refused, Unreachable
-from airflow_zernel.runtime.connections.pools import pool_backend
 from tests.backends.remote.logins import logs_in
 from tests.support.driving import HOLD, new_record
 from tests.support.waiting import wait_until

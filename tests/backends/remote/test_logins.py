@@ -9,9 +9,9 @@ import asyncssh
 import pytest
 
 from airflow_zernel import targets
+from airflow_zernel.bridge.connections.pools import pool_backend
 from airflow_zernel.core.errors import BadSpec, Refused, Unreachable
 from airflow_zernel.hooks.ssh import ZernelSSHHook
-from airflow_zernel.runtime.connections.pools import pool_backend
 from tests.backends.remote.logins import WHO, host_key, logs_in, new_public_key
 from tests.support.accounts import add_program
 from tests.support.commands import run_command
@@ -156,7 +156,7 @@ def test_the_hook_needs_neither_the_ssh_provider_nor_paramiko_and_masks_its_secr
     script = f"""if True:
         import sys
         from airflow.sdk._shared.secrets_masker import redact
-        from airflow_zernel.runtime.connections.pools import pool_backend
+        from airflow_zernel.bridge.connections.pools import pool_backend
         pool_backend({conn_id!r}, {{}})
         print(redact("it is open-sesame"), sys.modules.keys() & {{"paramiko", "airflow.providers.ssh.hooks.ssh"}})
     """

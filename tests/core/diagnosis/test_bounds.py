@@ -4,10 +4,10 @@ import itertools
 
 import pytest
 
-from airflow_zernel.core.diagnosis import failures, lastwords
+from airflow_zernel.core.diagnosis import error_output, failures
 from airflow_zernel.core.diagnosis.rules import diagnose
-from airflow_zernel.core.diagnosis.signatures import Signature
 from airflow_zernel.core.record import Stop
+from airflow_zernel.core.signatures import Signature
 from tests.support.facts import exit_, node, record, snapshot, traceback
 
 NODES, RANKS = 128, 8
@@ -30,8 +30,8 @@ def crowd(tail_of, **last_node):
 
 @pytest.fixture
 def reads(monkeypatch):
-    found, read = [], lastwords.read
-    monkeypatch.setattr(lastwords, "read", lambda tail, *a, **k: found.append(tail) or read(tail, *a, **k))
+    found, read = [], error_output.read
+    monkeypatch.setattr(error_output, "read", lambda tail, *a, **k: found.append(tail) or read(tail, *a, **k))
     return found
 
 

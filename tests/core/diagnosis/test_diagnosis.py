@@ -4,7 +4,7 @@ import pytest
 import yaml
 
 from airflow_zernel import exceptions
-from airflow_zernel.core.diagnosis import signatures
+from airflow_zernel.core import signatures
 from airflow_zernel.core.diagnosis.causes import CAUSES
 from airflow_zernel.core.diagnosis.rules import diagnose
 from airflow_zernel.core.errors import BadSpec
@@ -249,7 +249,7 @@ def test_a_bad_file_of_signatures_is_refused_with_its_name_and_the_reason(tmp_pa
 
 
 def test_a_retry_policy_can_tell_a_script_s_faults_from_a_machine_s():
-    from airflow_zernel.runtime.outcome import failure
+    from airflow_zernel.bridge.outcome import failure
 
     errors = {cause: failure(Diagnosis(cause=cause, message="x"), ()) for cause in ("user_error", "driver", "unknown")}
     kinds = [exceptions.ScriptFailed, exceptions.InfrastructureFailed, exceptions.TrainingFailed]

@@ -67,7 +67,7 @@ def test_a_failure_has_its_cause_its_type_and_advice(runner, site, source, cause
 
 
 def test_a_cause_in_no_retry_on_skips_the_retries(runner, site):
-    from airflow_zernel.compat import AirflowFailException
+    from airflow_zernel.bridge.versions import AirflowFailException
 
     task = runner.run("import nothing", launcher="direct", no_retry_on=["import_error"], **site.arguments())
     assert isinstance(task.error, AirflowFailException)

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
+from airflow_zernel.bridge.connections.clusters import Cluster
 from airflow_zernel.core.errors import BadSpec, Conflict, Refused, UnreadableRecord
 from airflow_zernel.core.record import RETENTION, Verdict
 from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
-from airflow_zernel.runtime.connections.clusters import Cluster
 from tests.backends.kubernetes.offline import draft
 
 

@@ -12,9 +12,9 @@ import yaml
 from airflow_zernel import ZernelManifestOperator
 from airflow_zernel.backends.kubernetes.manifests.foreign import watch_object
 from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, find
+from airflow_zernel.bridge.connections.clusters import Cluster
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.log import NoLog
-from airflow_zernel.runtime.connections.clusters import Cluster
 from tests.backends.kubernetes.crds import install_copy
 from tests.backends.kubernetes.manifests.place import FOREVER, GATED, document
 from tests.backends.kubernetes.manifests.test_reading import job_of

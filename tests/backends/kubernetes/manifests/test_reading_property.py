@@ -12,7 +12,7 @@ from airflow_zernel.core import documents
 from airflow_zernel.core.arguments import ManifestArguments
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.record import Record
-from airflow_zernel.runtime.manifest import RenderedManifest
+from airflow_zernel.operators.worker.manifest import RenderedManifest
 from tests.backends.kubernetes.manifests.test_reading import JOB, SECRET, VALUES, job_of, of_kind
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=100, suppress_health_check=HealthCheck)

@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from airflow_zernel.backends.kubernetes.building.trainjob import TrainJob
+from airflow_zernel.bridge.connections.clusters import Cluster
 from airflow_zernel.core.errors import BadSpec, Unreachable
-from airflow_zernel.runtime.connections.clusters import Cluster
 from tests.backends.kubernetes.crds import install_copy
 from tests.backends.kubernetes.offline import draft, manifests, required_keys, requiring
 from tests.support.cluster import upstream_file

@@ -1,0 +1,1 @@
+"""Makes backends and secrets from Airflow's connections and Variables."""

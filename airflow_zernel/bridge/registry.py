@@ -1,0 +1,143 @@
+"""The registry of targets: one row for each type, which says how to reach it and what it can do.
+
+Nothing else above the backends tests a target's type. A client library is imported only when its target is used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from airflow_zernel.core import defaults
+from airflow_zernel.core.errors import BadSpec
+
+if TYPE_CHECKING:
+    from airflow_zernel.core.backend import Backend
+    from airflow_zernel.core.record import Record
+
+TargetDict = dict[str, Any]
+# Takes a backend, a kind and a name. Yields the object's state, and the reason for it, whenever they change.
+WatchObject = Callable[[Any, str, str], AsyncGenerator[tuple[str, str], None]]
+
+
+@dataclass(frozen=True)
+class TargetType:
+    """What Airflow's side knows about one type of target."""
+
+    name: str  # the target's "type", its function in `targets`, and its flag in the command
+    conn_type: str | None  # of the Airflow connection that it needs
+    # Takes the target, the folder where its relative paths start, and the time at which a trigger asked for it.
+    make_backend: Callable[[TargetDict, Path | None, float | None], Backend]
+    describe: Callable[[Record], str]  # where a job runs, for the Training tab
+    place: str  # where the command looks for jobs, for its help
+    address: tuple[str, ...]  # the options that say where the records are. Targets that agree in these share them.
+    flags: tuple[str, ...]  # the options that the command takes as flags
+    test_nodes: Callable[[TargetDict], int]  # how many nodes `doctor` tests by default
+    can_defer: bool = True  # whether a triggerer can reach it
+    needs_image: bool = False
+    watch_object: WatchObject | None = None  # follows a job that something else started, if it has such jobs
+
+
+def _local_backend(target: TargetDict, folder: Path | None, asked_at: float | None) -> Backend:
+    from airflow_zernel.backends.hosts import local_backend
+
+    return local_backend(target)
+
+
+def _ssh_backend(target: TargetDict, folder: Path | None, asked_at: float | None) -> Backend:
+    from airflow_zernel.bridge.connections.pools import pool_backend
+
+    return pool_backend(target.get("conn_id", defaults.SSH_CONN_ID), target, asked_at)
+
+
+def _kubernetes_backend(target: TargetDict, folder: Path | None, asked_at: float | None) -> Backend:
+    from airflow_zernel.bridge.connections.clusters import fetch_cluster
+
+    return fetch_cluster(target.get("conn_id", defaults.KUBERNETES_CONN_ID), asked_at=asked_at).backend(target, folder)
+
+
+def _describe_kubernetes(record: Record) -> str:
+    target, manifest = record.target, record.spec.manifest
+    what = manifest.title if manifest else target.get("kind")
+    return f"{what} in {target.get('namespace')} ({target.get('conn_id')})"
+
+
+def _watch_kubernetes_object(backend: Any, kind: str, name: str) -> AsyncGenerator[tuple[str, str], None]:
+    from airflow_zernel.backends.kubernetes.manifests.foreign import watch_object
+
+    return watch_object(backend, kind, name)
+
+
+_ROWS = (
+    TargetType(
+        name="local",
+        conn_type=None,
+        make_backend=_local_backend,
+        describe=lambda record: "the worker's machine",
+        place="on this machine",
+        address=("state_dir",),
+        flags=("python", "state_dir"),
+        test_nodes=lambda target: 1,
+        can_defer=False,
+    ),
+    TargetType(
+        name="ssh",
+        conn_type="ssh",
+        make_backend=_ssh_backend,
+        describe=lambda record: f"SSH hosts ({record.target.get('conn_id')})",
+        place="on the hosts of this connection",
+        address=("conn_id", "hosts", "state_dir"),
+        flags=("hosts", "hostfile", "known_hosts", "jump_conn_id", "python", "state_dir"),
+        test_nodes=lambda target: len(target["hosts"]),
+    ),
+    TargetType(
+        name="kubernetes",
+        conn_type="kubernetes",
+        make_backend=_kubernetes_backend,
+        describe=_describe_kubernetes,
+        place="on the cluster of this connection",
+        address=("conn_id", "namespace"),
+        flags=("namespace",),
+        test_nodes=lambda target: 2,
+        needs_image=True,
+        watch_object=_watch_kubernetes_object,
+    ),
+)
+TARGET_TYPES = {row.name: row for row in _ROWS}
+
+
+def type_of(target: Any) -> TargetType:
+    """Return a target's row. It raises `BadSpec` for anything that is not a target."""
+    name = target.get("type") if isinstance(target, dict) else None
+    if isinstance(name, str) and name in TARGET_TYPES:
+        return TARGET_TYPES[name]
+    calls = [f"targets.{row.name}({'...' if row.conn_type else ''})" for row in TARGET_TYPES.values()]
+    raise BadSpec(f"target: should be {', '.join(calls[:-1])} or {calls[-1]} (got {target!r}).")
+
+
+def address_of(target: TargetDict) -> TargetDict:
+    """Return the part of a resolved target that says where its records are."""
+    return {name: target[name] for name in ("type", *type_of(target).address) if name in target}
+
+
+def backend_for(target: Any, dag_folder: Path | None = None, asked_at: float | None = None) -> Backend:
+    """Make a target's backend. This blocks: it imports a client library, and reads connections and files."""
+    from airflow_zernel.bridge.connections import lookups
+    from airflow_zernel.bridge.versions import AirflowNotFoundException
+
+    try:
+        return type_of(target).make_backend(target, dag_folder, asked_at)
+    except AirflowNotFoundException as error:
+        for conn_id in filter(None, (target.get("conn_id"), target.get("jump_conn_id"))):
+            if conn_id in str(error):
+                lookups.confirm_no_connection(conn_id)
+        raise BadSpec(f"conn_id: {error}. Add the connection, or name another.") from None
+
+
+async def abackend_for(target: Any) -> Backend:
+    """Make a target's backend in a trigger, without blocking its event loop."""
+    from airflow_zernel.bridge.connections import fetches
+
+    return await fetches.in_turn(lambda asked_at: backend_for(target, None, asked_at))

@@ -1,0 +1,76 @@
+"""The names that differ between the supported versions of Airflow. DAG files import this."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from airflow.sdk import exceptions as _sdk_exceptions
+
+if TYPE_CHECKING or hasattr(_sdk_exceptions, "AirflowFailException"):
+    from airflow.sdk.configuration import conf
+    from airflow.sdk.exceptions import (
+        AirflowException,
+        AirflowFailException,
+        AirflowNotFoundException,
+        AirflowSensorTimeout,
+        AirflowSkipException,
+        AirflowTaskTimeout,
+        TaskDeferralError,
+        TaskDeferralTimeout,
+        TaskDeferred,
+    )
+else:  # 3.1
+    from airflow.configuration import conf
+    from airflow.exceptions import (
+        AirflowException,
+        AirflowFailException,
+        AirflowNotFoundException,
+        AirflowSensorTimeout,
+        AirflowSkipException,
+        AirflowTaskTimeout,
+        TaskDeferralError,
+        TaskDeferralTimeout,
+        TaskDeferred,
+    )
+
+__all__ = [
+    "AirflowException",
+    "AirflowFailException",
+    "AirflowNotFoundException",
+    "AirflowSensorTimeout",
+    "AirflowSkipException",
+    "AirflowTaskTimeout",
+    "TaskDeferralError",
+    "TaskDeferralTimeout",
+    "TaskDeferred",
+    "conf",
+    "dag_bag",
+    "redact",
+    "stats",
+]
+
+
+def dag_bag(bundle: Any) -> Any:
+    """Parse a bundle's DAG files."""
+    try:
+        from airflow.dag_processing.dagbag import BundleDagBag
+    except ImportError:  # 3.1
+        return importlib.import_module("airflow.models.dagbag").DagBag(bundle.path, bundle_path=bundle.path)
+    return BundleDagBag(dag_folder=bundle.path, bundle_path=bundle.path, bundle_name=bundle.name)
+
+
+def redact(text: str) -> str:
+    """Hide the secrets that Airflow knows of. Airflow has no public name for this."""
+    from airflow.sdk._shared import secrets_masker
+
+    return str(secrets_masker.redact(text))
+
+
+def stats() -> Any:
+    """Return Airflow's client for StatsD or OpenTelemetry."""
+    try:
+        from airflow.sdk.observability.stats import Stats
+    except ImportError:  # 3.1
+        from airflow.stats import Stats
+    return Stats

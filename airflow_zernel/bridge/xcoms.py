@@ -1,0 +1,37 @@
+"""Reads and writes the XComs of the Training tab and of the links.
+
+They go straight to the database, as Airflow's own links do. A custom XCom backend would make a new object for every
+update.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from airflow.sdk.execution_time.comms import GetXCom, SetXCom
+
+from airflow_zernel.bridge.supervisor import Send, send
+
+# An attempt's view is the XCom whose key is this and the attempt's id. Later attempts have greater ids.
+VIEW_KEY_PREFIX = "_zernel_view_"
+
+
+class XComs:
+    """The XComs of one task instance."""
+
+    def __init__(self, dag_id: str, run_id: str, task_id: str, map_index: int, send: Send) -> None:
+        self._where: dict[str, Any] = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
+        self._send = send
+
+    async def get(self, key: str) -> Any:
+        return getattr(await self._send(GetXCom(key=key, **self._where)), "value", None)
+
+    async def set(self, key: str, value: Any) -> None:
+        await self._send(SetXCom(key=key, value=value, **self._where))
+
+
+def stored_view(ti: Any) -> dict[str, Any] | None:
+    """On a worker, return the view of the attempt that is running, if it has one."""
+    key = f"{VIEW_KEY_PREFIX}{ti.id}"
+    request = GetXCom(key=key, dag_id=ti.dag_id, run_id=ti.run_id, task_id=ti.task_id, map_index=ti.map_index)
+    return getattr(send(request), "value", None)

@@ -1,1 +1,0 @@
-"""What operators and triggers need from Airflow while a task runs. No DAG file imports it."""

@@ -1,1 +1,0 @@
-"""What the Training tab shows, and how it gets into an XCom."""
