@@ -74,17 +74,16 @@ def kill(is_chosen: Callable[[Path], bool], timeout: float = 5) -> bool:
 def enforce_stop(folder: Path, stop_grace: float, remove_container: list[str]) -> None:
     """Wait for the node to end, and kill it if it outlasts its grace. A hung disk does not delay this."""
     deadline = time.monotonic() + stop_grace + EXTRA_GRACE_SECONDS
-    while left := of_node(folder):
+    while (left := of_node(folder)) and time.monotonic() < deadline:
         while _read(left[0], "environ") and time.monotonic() < deadline:
             time.sleep(0.1)
-        if time.monotonic() >= deadline:
-            note = threading.Thread(target=(folder / KILLED_FILE).touch, daemon=True)
-            note.start()
-            note.join(1)
-            kill(folder.__eq__)
-            if remove_container:
-                subprocess.run(remove_container, check=False, timeout=60)
-            return
+    if left:
+        note = threading.Thread(target=(folder / KILLED_FILE).touch, daemon=True)
+        note.start()
+        note.join(1)
+        kill(folder.__eq__)
+        if remove_container:
+            subprocess.run(remove_container, check=False, timeout=60)
 
 
 def _read(pid: int | str, name: str) -> bytes:

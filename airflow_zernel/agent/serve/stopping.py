@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import threading
 from typing import TYPE_CHECKING
@@ -40,10 +39,8 @@ class Stopper:
             # Its folder was deleted. An agent in a container does not see the new one, nor the stop file in it.
             node.note_folder_lost()
             processes.signal_agent(node.path)
-        if not is_running and container and container.has_daemon:
-            with contextlib.suppress(OSError):  # its processes may be another user's, which we cannot see
-                if container.name in (container.running(container.name) or ()):
-                    start_detached(container.stop_command(math.ceil(stop_grace) + processes.EXTRA_GRACE_SECONDS))
+        if not is_running and container and _runs_unseen(node, container):
+            start_detached(container.stop_command(math.ceil(stop_grace) + processes.EXTRA_GRACE_SECONDS))
 
     def _enforce(self, folder: Path, stop_grace: float, container: Container | None) -> bool:
         """Return whether the node has processes."""
@@ -61,3 +58,12 @@ class Stopper:
 
                 threading.Thread(target=forget, daemon=True).start()
         return True
+
+
+def _runs_unseen(node: NodeFolder, container: Container) -> bool:
+    """Whether the node's container runs as another user, whose processes we cannot see."""
+    # After a lost record, a later job's node can have the same generation, and so the same container name.
+    namesake = str(node.path.with_name(f"{node.generation}-{node.index}-"))
+    if not container.has_daemon or any(str(process.folder).startswith(namesake) for process in processes.scan()):
+        return False
+    return container.name in (container.running(container.name) or ())

@@ -208,6 +208,19 @@ def test_a_stop_ends_a_pull_that_hangs(pool, account):
     assert "sleep 600" not in account.commands("gpu1")
 
 
+def test_a_container_whose_processes_cannot_be_seen_is_found_and_stopped_by_its_name(pool, account):
+    """The engine is a stand-in."""
+    slot = new_record().slot
+    engine = f'case $1 in ps) test -e ~/stopped || echo zernel-{slot}-4-1 ;; stop) echo "$@" >~/stopped ;; esac'
+    add_program(account.programs.here, "docker", engine)
+    driver = pool(account.login, hosts="gpu1", container="docker")
+    (found,) = driver.find(slot)
+    assert (found.generation, found.is_alive) == (4, True)
+    driver.call(found.stop())
+    wait_until(lambda: not driver.find(slot)[0].is_alive, "the container to be stopped")
+    assert account.run("gpu1", "cat stopped").stdout == f"stop -t 67 zernel-{slot}-4-1\n"
+
+
 def test_a_missing_engine_is_named(pool):
     with pytest.raises(Refused, match="container: apptainer is not on the PATH"):
         pool(container="apptainer").check(new_record(image="any"))
