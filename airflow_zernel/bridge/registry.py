@@ -23,13 +23,22 @@ WatchObject = Callable[[Any, str, str], AsyncGenerator[tuple[str, str], None]]
 
 
 @dataclass(frozen=True)
+class _Request:
+    """A request for a target's backend."""
+
+    target: TargetDict
+    is_stored: bool  # It comes from a record or a trigger, so the rules for input do not apply.
+    folder: Path | None = None  # where its relative paths start
+    asked_at: float | None = None  # A connection that was fetched after this time may be used.
+
+
+@dataclass(frozen=True)
 class TargetType:
     """What Airflow's side knows about one type of target."""
 
     name: str  # the target's "type", its function in `targets`, and its flag in the command
     conn_type: str | None  # of the Airflow connection that it needs
-    # Takes the target, the folder where its relative paths start, and the time at which a trigger asked for it.
-    make_backend: Callable[[TargetDict, Path | None, float | None], Backend]
+    make_backend: Callable[[_Request], Backend]
     describe: Callable[[Record], str]  # where a job runs, for the Training tab
     place: str  # where the command looks for jobs, for its help
     address: tuple[str, ...]  # the options that say where the records are. Targets that agree in these share them.
@@ -40,22 +49,24 @@ class TargetType:
     watch_object: WatchObject | None = None  # follows a job that something else started, if it has such jobs
 
 
-def _local_backend(target: TargetDict, folder: Path | None, asked_at: float | None) -> Backend:
+def _local_backend(request: _Request) -> Backend:
     from airflow_zernel.backends.hosts import local_backend
 
-    return local_backend(target)
+    return local_backend(request.target, is_stored=request.is_stored)
 
 
-def _ssh_backend(target: TargetDict, folder: Path | None, asked_at: float | None) -> Backend:
+def _ssh_backend(request: _Request) -> Backend:
     from airflow_zernel.bridge.connections.pools import pool_backend
 
-    return pool_backend(target.get("conn_id", defaults.SSH_CONN_ID), target, asked_at)
+    conn_id = request.target.get("conn_id", defaults.SSH_CONN_ID)
+    return pool_backend(conn_id, request.target, request.asked_at, is_stored=request.is_stored)
 
 
-def _kubernetes_backend(target: TargetDict, folder: Path | None, asked_at: float | None) -> Backend:
+def _kubernetes_backend(request: _Request) -> Backend:
     from airflow_zernel.bridge.connections.clusters import fetch_cluster
 
-    return fetch_cluster(target.get("conn_id", defaults.KUBERNETES_CONN_ID), asked_at=asked_at).backend(target, folder)
+    cluster = fetch_cluster(request.target.get("conn_id", defaults.KUBERNETES_CONN_ID), asked_at=request.asked_at)
+    return cluster.backend(request.target, request.folder)  # It knows a stored target by its `version`.
 
 
 def _describe_kubernetes(record: Record) -> str:
@@ -122,22 +133,35 @@ def address_of(target: TargetDict) -> TargetDict:
     return {name: target[name] for name in ("type", *type_of(target).address) if name in target}
 
 
-def backend_for(target: Any, dag_folder: Path | None = None, asked_at: float | None = None) -> Backend:
-    """Make a target's backend. This blocks: it imports a client library, and reads connections and files."""
+def backend_for(target: Any, dag_folder: Path | None = None) -> Backend:
+    """Check a target that a user wrote, and make its backend.
+
+    This blocks: it imports a client library, and reads connections and files.
+    """
+    return _make_backend(_Request(target, is_stored=False, folder=dag_folder))
+
+
+def stored_backend_for(target: TargetDict) -> Backend:
+    """Make the backend of a target that a backend has resolved before. This blocks too."""
+    return _make_backend(_Request(target, is_stored=True))
+
+
+async def abackend_for(target: TargetDict) -> Backend:
+    """Make the backend of a trigger's stored target, without blocking the event loop."""
+    from airflow_zernel.bridge.connections import fetches
+
+    return await fetches.in_turn(lambda asked_at: _make_backend(_Request(target, is_stored=True, asked_at=asked_at)))
+
+
+def _make_backend(request: _Request) -> Backend:
     from airflow_zernel.bridge.connections import lookups
     from airflow_zernel.bridge.versions import AirflowNotFoundException
 
+    target = request.target
     try:
-        return type_of(target).make_backend(target, dag_folder, asked_at)
+        return type_of(target).make_backend(request)
     except AirflowNotFoundException as error:
         for conn_id in filter(None, (target.get("conn_id"), target.get("jump_conn_id"))):
             if conn_id in str(error):
                 lookups.confirm_no_connection(conn_id)
         raise BadSpec(f"conn_id: {error}. Add the connection, or name another.") from None
-
-
-async def abackend_for(target: Any) -> Backend:
-    """Make a target's backend in a trigger, without blocking its event loop."""
-    from airflow_zernel.bridge.connections import fetches
-
-    return await fetches.in_turn(lambda asked_at: backend_for(target, None, asked_at))

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 from airflow_zernel.cli import jobs
 from airflow_zernel.cli.output import claim_stdout, tell
 from airflow_zernel.core.errors import Refused
+from airflow_zernel.core.tasks import cancel_all, result_of
 
 if TYPE_CHECKING:
     from airflow_zernel.core.facts import Lines
@@ -45,14 +46,16 @@ class _Printer:
             whole = f", and all of it is in {job.record.spec.log_dir}" if job.record.spec.log_dir else ""
             raise Refused(f"{job.record.slot} has been cleaned up. Its output is in the task's log{whole}.")
         reading = asyncio.create_task(self._read(job))
-        while not reading.done():
-            self._recent, answered = 0, self._answered
-            await asyncio.wait([reading], timeout=INTERVAL)
-            if answered and self._recent < CAUGHT_UP_CHARACTERS and not self._arguments.follow:
-                reading.cancel()
-                break
-        with contextlib.suppress(asyncio.CancelledError):
-            await reading
+        try:
+            while True:
+                self._recent, answered = 0, self._answered
+                await asyncio.wait([reading], timeout=INTERVAL)
+                if reading.done():
+                    return result_of(reading)
+                if answered and self._recent < CAUGHT_UP_CHARACTERS and not self._arguments.follow:
+                    return None
+        finally:
+            await cancel_all([reading])
 
     async def _read(self, job: Job) -> None:
         from airflow_zernel.core.facts import Snapshot

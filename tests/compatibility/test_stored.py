@@ -13,7 +13,7 @@ from airflow_zernel.agent.checkpoints.shelf import CheckpointDir
 from airflow_zernel.backends.kubernetes import names
 from airflow_zernel.backends.kubernetes.watching import phases
 from airflow_zernel.bridge.connections.clusters import Cluster
-from airflow_zernel.bridge.registry import backend_for
+from airflow_zernel.bridge.registry import stored_backend_for
 from airflow_zernel.core.record import Record
 from airflow_zernel.triggers import wait_conditions
 from airflow_zernel.ui.view import View
@@ -71,7 +71,7 @@ def test_trigger_arguments_open(runner, row):
     classpath, keywords = pydoc.locate(row["classpath"])(**stored).serialize()
     assert (classpath, like(keywords, stored)) == (row["classpath"], stored)
     if target := stored.get("target"):
-        assert like(backend_for(target).target, target) == target
+        assert like(stored_backend_for(target).target, target) == target
     if question := stored.get("question"):
         opened = (wait_conditions.WaitCondition if target else phases.Question)(**question)
         assert like(opened.model_dump(), question) == question

@@ -8,9 +8,9 @@ from tests.support.waiting import holds_for, wait_until
 
 # The first try's worker gets SIGKILL at its nth call of a backend's method.
 KILL = """
-    from airflow_zernel.bridge import registry, storage
+    from airflow_zernel.bridge import registry
 
-    def die_there(context, backend_for=registry.backend_for):
+    def die_there(context, backend_for=registry._make_backend):
         def with_a_trap(*arguments):
             backend, calls = backend_for(*arguments), []
             real = getattr(backend, {method!r})
@@ -26,7 +26,7 @@ KILL = """
             setattr(backend, {method!r}, trap)
             return backend
 
-        registry.backend_for = with_a_trap if context["ti"].try_number == 1 else backend_for
+        registry._make_backend = with_a_trap if context["ti"].try_number == 1 else backend_for
 """
 # The point, and the try that starts the one job that ever runs.
 POINTS = {

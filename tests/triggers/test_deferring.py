@@ -28,6 +28,9 @@ def test_a_trigger_that_is_cancelled_stops_the_job_without_a_call_of_on_kill(run
 
 def test_a_trigger_holds_back_an_answer_that_it_has_at_once(monkeypatch):
     class Prompt(base.OnceTrigger):
+        def serialize(self):
+            return "prompt", {}
+
         async def _wait_for_event(self):
             return {"answer": 42}
 

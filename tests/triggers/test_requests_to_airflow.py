@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -20,6 +21,7 @@ from tests.support.waiting import holds_for, wait_until
 from tests.ui.test_view import ATTEMPT, TASK, running, snapshot
 
 TRIGGERS = 20
+STORED_SSH = targets.ssh("it", python="python3", state_dir="~/state")
 
 
 class SlowAnswers:
@@ -64,7 +66,7 @@ def test_arriving_triggers_leave_threads_for_others(monkeypatch):
 @pytest.mark.parametrize(
     ("target", "naming", "read"),
     [
-        (targets.ssh("it"), lambda name: {"host": name}, lambda target: target["hosts"][0]),
+        (STORED_SSH, lambda name: {"host": name}, lambda target: target["hosts"][0]),
         (targets.kubernetes("it"), lambda name: {"extra": {"namespace": name}}, lambda target: target["namespace"]),
     ],
     ids=["ssh", "kubernetes"],

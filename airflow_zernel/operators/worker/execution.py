@@ -70,7 +70,7 @@ class TaskExecution:
 
         def reopen() -> Record:
             with _without_collection():
-                worker = self._worker_on(registry.backend_for(target) if target else self._operator._backend())
+                worker = self._worker_on(registry.stored_backend_for(target) if target else self._operator._backend())
             timed_out = isinstance(error, AirflowTaskTimeout)
             self._loop.run(worker.resume(slot or self._task().slot, error, timed_out=timed_out))
             return self._loop.run(worker.carry_on())
