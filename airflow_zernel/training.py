@@ -15,6 +15,7 @@ import json
 import os
 import signal
 import socket
+import sys
 import threading
 from typing import Any
 
@@ -22,12 +23,14 @@ __all__ = ["checkpoint", "report", "result", "resume_from", "stopping"]
 
 _local = threading.local()  # each thread of each process has its own connection, so that messages never interleave
 _results: dict[str, Any] = {}
+_warned: set[tuple[str, str]] = set()
 _sigterm = {"watched": False, "seen": False}
 
 
 def report(step: int | None = None, **metrics: Any) -> None:
     """Report progress. The task returns each metric's last value, from the lowest rank that reports it."""
-    _tell(type="report", step=step, metrics=metrics)
+    if "ZERNEL_SOCKET" in os.environ:
+        _send(type="report", step=step, metrics=_encodable(metrics, "metric"))
 
 
 def checkpoint(path: str | os.PathLike[str]) -> None:
@@ -36,26 +39,26 @@ def checkpoint(path: str | os.PathLike[str]) -> None:
     if "ZERNEL_SOCKET" in os.environ:
         from airflow_zernel.agent.checkpoints.declarations import declare
 
-        _tell(type="checkpoint", declaration=declare(name))
+        _send(type="checkpoint", declaration=declare(name))
 
 
 def result(**values: Any) -> None:
-    """Add values to the task's `result`. It is that of the lowest rank that gives one."""
+    """Add values to the task's `result`. The task returns the result of the lowest rank that gives one."""
     file = os.environ.get("ZERNEL_RESULT_FILE")
     if file:
-        _results.update(values)
+        _results.update(_encodable(values, "result"))
         with open(f"{file}.{os.getpid()}", "w", encoding="ascii") as draft:
-            json.dump(_results, draft, default=_plain)
+            draft.write(json.dumps(_results, default=_plain))
         os.replace(draft.name, file)
 
 
 def resume_from() -> str | None:
-    """The checkpoint to continue from, the same on every rank, or None to start afresh."""
+    """Return the checkpoint to continue from, which is the same on every rank, or None to start from the beginning."""
     return os.environ.get("ZERNEL_RESUME_FROM") or None
 
 
 def stopping() -> bool:
-    """Whether the job has been told to stop, and has `stop_grace` left to save and exit.
+    """Return whether the job has been told to stop, and has `stop_grace` left to save and exit.
 
     The first call, from the main thread, makes SIGTERM set this flag instead of ending the process.
     A handler of the script's own still runs.
@@ -77,21 +80,34 @@ def stopping() -> bool:
     return _sigterm["seen"]
 
 
+def _encodable(values: dict[str, Any], kind: str) -> dict[str, Any]:
+    """Leave out a value that JSON cannot hold, so that it does not fail the script. The agent has further limits."""
+    kept = dict(values)
+    for name, value in values.items():
+        try:
+            if not isinstance(value, (int, float, str)):
+                json.dumps([[[value]]], default=_plain, skipkeys=True)  # with the levels that a message adds
+        except (RecursionError, ValueError):
+            del kept[name]
+            if (kind, name) not in _warned:
+                _warned.add((kind, name))
+                print(f"WARNING: the {kind} {name!r} is left out, because it is nested too deeply.", file=sys.stderr)
+    return kept
+
+
 def _plain(value: Any) -> Any:
     """Tensors and arrays become numbers and lists, and anything else that JSON lacks becomes its text."""
     return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
-def _tell(**message: Any) -> None:
-    path = os.environ.get("ZERNEL_SOCKET")
-    if not path:
-        return
+def _send(**message: Any) -> None:
+    path = os.environ["ZERNEL_SOCKET"]
     line = json.dumps({**message, "rank": int(os.environ.get("RANK", "0"))}, default=_plain, skipkeys=True) + "\n"
-    for _ in range(2):  # the agent hangs up on a message that is too long, which must not cost those after it
+    for _ in range(2):  # the agent closes the connection after a message that is too long, so connect again
         try:
             _connection(path).sendall(line.encode())
             return
-        except OSError:  # a report is never worth a training run
+        except OSError:  # a lost report must never fail the script
             _local.pid = None
 
 

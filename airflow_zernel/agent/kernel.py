@@ -1,4 +1,4 @@
-"""What the kernel knows of a failure, and a process's last words do not."""
+"""What the kernel knows about a failure: processes killed for lack of memory, and the GPU driver's errors."""
 
 from __future__ import annotations
 
@@ -12,10 +12,11 @@ if TYPE_CHECKING:
     from airflow_zernel.agent.protocol import Status
 
 CGROUPS = Path("/sys/fs/cgroup")
+MAX_XIDS = 8
 
 
 class KernelEvents:
-    """Reports what has happened since it was made, as far as this user may see."""
+    """The kernel's events since this object was made, as far as this user may see them."""
 
     def __init__(self, *, has_gpus: bool) -> None:
         self._oom_kills = _oom_kills()
@@ -37,8 +38,8 @@ class KernelEvents:
                 break
             if not entry:
                 break
-            self._xids += re.findall(r"NVRM: Xid.*", entry)
-        return {"oom_kills": _oom_kills() - self._oom_kills, "xids": self._xids[-8:]}
+            self._xids = [*self._xids, *re.findall(r"NVRM: Xid.*", entry)][-MAX_XIDS:]
+        return {"oom_kills": _oom_kills() - self._oom_kills, "xids": self._xids}
 
 
 def _oom_kills() -> int:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Rendezvous:
-    """Where this node's ranks meet the others."""
+    """The address and the port at which the ranks of all nodes connect, and this node's index."""
 
     node: int
     address: str
@@ -26,15 +26,17 @@ class Rendezvous:
 
     @property
     def host(self) -> str:
-        """As it is written before a port."""
+        """The address as it is written before a port: an IPv6 address has brackets."""
         return f"[{self.address}]" if ":" in self.address else self.address
 
 
 @dataclass(frozen=True)
 class Launcher:
+    """How to start one launcher, such as torchrun, on one node."""
+
     module: str | None  # run with `python -m`; None starts one plain process a node
     flags: Callable[[Plan, Rendezvous], list[str]]
-    reserved: tuple[str, ...] = ()  # prefixes of the flags that would fight ours
+    reserved: tuple[str, ...] = ()  # prefixes of the flags that conflict with ours
     env: Callable[[Plan], dict[str, str]] = lambda plan: {}  # defaults, which the user's own override
 
     def check_arguments(self, arguments: list[str]) -> str | None:
@@ -58,7 +60,7 @@ def _torchrun_flags(plan: Plan, rendezvous: Rendezvous) -> list[str]:
 
 
 def _accelerate_flags(plan: Plan, rendezvous: Rendezvous) -> list[str]:
-    """These win over a config file, which was often written for other machines."""
+    """These flags override a config file, which was often written for other machines."""
     processes = plan.nodes * plan.procs_per_node
     return [
         # Without this or a strategy, and on CPUs too, each node would train alone in one process.
@@ -92,12 +94,12 @@ def _has_strategy(plan: Plan) -> bool:
 
 
 def _accelerate_env(plan: Plan) -> dict[str, str]:
-    """It joins processes that have no GPU only when told that they are meant to have none."""
+    """accelerate joins processes without GPUs into one job only if it is told to use the CPU."""
     return {} if plan.gpus_per_node else {"ACCELERATE_USE_CPU": "true"}
 
 
 def _deepspeed_flags(plan: Plan, rendezvous: Rendezvous) -> list[str]:
-    """For its launcher of one node. The `deepspeed` command would log in to the others itself."""
+    """The flags of DeepSpeed's launcher for one node. The `deepspeed` command would log in to the others itself."""
     world = {f"node-{index}": _deepspeed_devices(plan) for index in range(plan.nodes)}
     return [
         f"--world_info={base64.urlsafe_b64encode(json.dumps(world).encode()).decode()}",
@@ -108,7 +110,7 @@ def _deepspeed_flags(plan: Plan, rendezvous: Rendezvous) -> list[str]:
 
 
 def _deepspeed_devices(plan: Plan) -> list[str]:
-    """It starts a process for each item, and overwrites CUDA_VISIBLE_DEVICES with the items, joined by commas."""
+    """DeepSpeed starts a process for each item, and sets CUDA_VISIBLE_DEVICES to the items, joined by commas."""
     visible = {**plan.env, **plan.node_env}.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(plan.gpus_per_node))))
     devices = visible.split(",", plan.procs_per_node - 1) if visible else []
     return devices + ["-1"] * (plan.procs_per_node - len(devices))  # CUDA reads no further than a -1

@@ -10,7 +10,7 @@ import sys
 def main() -> None:
     arguments = sys.argv[1:]
     if arguments[:1] == ["run"]:
-        # A container's first process is deaf to a signal that it has no handler for, and the real one comes later.
+        # A container's first process ignores a signal that it has no handler for. The real handlers come later.
         signal.signal(signal.SIGTERM, lambda number, _: os._exit(128 + number))
         from airflow_zernel.agent.run import run
 

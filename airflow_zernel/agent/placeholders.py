@@ -1,4 +1,4 @@
-"""Put paths in the place of `{checkpoint_dir}` and `{checkpoint}`."""
+"""Replace the placeholders `{checkpoint_dir}` and `{checkpoint}` with paths."""
 
 from __future__ import annotations
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Plan:
-    """Stored as JSON, and read only by the agent that was shipped with it."""
+    """The instructions for one node. It is stored as JSON, and read only by the agent that was shipped with it."""
 
     # The job. These are the same on every target, and mean what the operator's arguments mean.
     job: str
@@ -31,7 +31,7 @@ class Plan:
     resume: str = "auto"
     resume_args: list[str] = field(default_factory=list)
     checkpoint: str | None = None  # the last that an earlier generation reported, which for a URL is all that we know
-    echoes: list[str] = field(default_factory=list)  # patterns of a rank's words when it is a peer that has gone
+    echoes: list[str] = field(default_factory=list)  # patterns of a rank's error when the cause is another rank
     metric_patterns: dict[str, str] = field(default_factory=dict)
     stop_on_nan: bool = False
     log_dir: str | None = None  # only ever a path on the node

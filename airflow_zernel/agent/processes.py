@@ -1,4 +1,4 @@
-"""Own a whole tree of processes, including those that leave for sessions of their own."""
+"""Start, find and kill a whole tree of processes, including those that start sessions of their own."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ def exit_code(wait_status: int) -> int:
 
 
 def describe(code: int) -> str:
+    """Say how a process ended, in words that follow its name. A negative code is a signal."""
     return f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
 
 
@@ -49,7 +50,7 @@ def send(pid: int, number: int) -> bool:
 
 
 def _children_by_parent() -> dict[int, list[int]]:
-    """Live processes only."""
+    """Return only the processes that are alive."""
     children = defaultdict(list)
     if sys.platform == "linux":
         for name in filter(str.isdigit, os.listdir("/proc")):
@@ -66,25 +67,37 @@ def _children_by_parent() -> dict[int, list[int]]:
     return children
 
 
-def children() -> list[int]:
-    return _children_by_parent()[os.getpid()]
+def children(*parents: int) -> list[int]:
+    tree = _children_by_parent()
+    return [child for parent in parents for child in tree[parent]]
 
 
-def descendants() -> list[int]:
-    tree, found = _children_by_parent(), [os.getpid()]
+def descendants(root: int | None = None) -> list[int]:
+    """Those of `root`, which is this process by default. Parents come before their children."""
+    tree, found = _children_by_parent(), [root or os.getpid()]
     for pid in found:
         found.extend(tree[pid])
     return found[1:]
 
 
-def kill_descendants() -> None:
+def kill_descendants(root: int | None = None, keep: int | None = None) -> None:
     """Return only when they are gone, however long one is stuck in a driver: until then it holds its GPU."""
-    while [pid for pid in descendants() if send(pid, signal.SIGKILL)]:
+    kept = (os.getpid(), keep)
+    while [pid for pid in descendants(root) if pid not in kept and send(pid, signal.SIGKILL)]:
         time.sleep(0.01)
 
 
+def reap() -> dict[int, int]:
+    """Return the exit codes, by process id, of the children that have ended since the last call."""
+    codes = {}
+    with contextlib.suppress(ChildProcessError):
+        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            codes[ended[0]] = exit_code(ended[1])
+    return codes
+
+
 class ChildProcesses:
-    """Starts processes, and reaps them along with every orphan that falls to us."""
+    """Starts processes, and reaps them along with every orphan that this process adopts."""
 
     def __init__(self) -> None:
         adopt_orphans()
@@ -104,7 +117,6 @@ class ChildProcesses:
 
     def reap(self) -> None:
         """Set `returncode` on those that have ended."""
-        with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                if ended[0] in self._started:
-                    self._started.pop(ended[0]).returncode = exit_code(ended[1])
+        for pid, code in reap().items():
+            if pid in self._started:
+                self._started.pop(pid).returncode = code

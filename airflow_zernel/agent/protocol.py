@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 VERSION = 1
 
-# `succeeded` means that every rank of every node exited 0 untold. `failed`: the trouble began on this node.
-# `stopped`: it began elsewhere. Once a node says any of the three, none of its processes is left.
+# `succeeded` means that every rank of every node exited 0 without being told to stop. `failed` means that the trouble
+# began on this node, and `stopped` that it began elsewhere. After any of the three, no process of the node is left.
 State = Literal["preparing", "running", "stopping", "succeeded", "failed", "stopped"]
 STATES = get_args(State)
 ENDED = ("succeeded", "failed", "stopped")
@@ -24,10 +24,10 @@ Reason = Literal[
     "launcher_failed",  # it ended before its ranks did
     "setup_failed",
     "bad_spec",  # the script, the folder or the program is not there
-    "agent_failed",  # a full disk, say
+    "agent_failed",  # for example, a full disk or an error in one of the agent's threads
     "requested",  # through the stop file
     "signalled",  # the agent got SIGTERM: an eviction, a deleted pod or a shutdown
-    "peer_lost",  # the link to node `peer` closed or fell silent
+    "peer_lost",  # the link to node `peer` closed or fell silent; if `peer` is the node itself, it hung or slept
     "join_timeout",
     "timeout",
     "stalled",
@@ -36,6 +36,8 @@ Reason = Literal[
 
 
 class Culprit(TypedDict, total=False):
+    """The process whose exit is the reason to stop."""
+
     rank: int | None
     code: int  # negative for a signal
 
@@ -60,6 +62,8 @@ class Exit(TypedDict):
 
 
 class Status(TypedDict, total=False):
+    """All that a node says about itself. `reporting/status.py` has the limits of its size and depth."""
+
     state: State
     node: int
     host: str
@@ -68,7 +72,7 @@ class Status(TypedDict, total=False):
     lines: int  # how many it has written
     ending: Ending
     exits: list[Exit]
-    finished: list[int]  # the ranks that had exited 0 untold
+    finished: list[int]  # the ranks that had exited 0 before any stop
     oom_kills: int  # by the kernel, in the node's control group, since the agent started
     xids: list[str]  # the NVIDIA driver's errors in the kernel's log, likewise
     step: int
@@ -79,18 +83,28 @@ class Status(TypedDict, total=False):
     resumed_from: str
     stacks: dict[str, str]  # by rank, after a stall; empty for a rank that did not answer
     result: Any
-    cut: bool  # parts were left out to fit a termination message
+    cut: bool  # parts were left out to fit a termination message, or the size limit
 
 
 class Event(NamedTuple):
+    """One line of the agent's output, decoded."""
+
     first: int  # how many lines came before
     tag: str
     lines: list[str]
     status: Status | None
 
 
+def encode(value: Any) -> bytes:
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
+
+
+def encode_event(first: int, **fields: Any) -> bytes:
+    return encode({"v": VERSION, "n": first, **fields}) + b"\n"
+
+
 def decode(raw: bytes) -> Event | None:
-    """None for what is no event: an interpreter's complaint, a torn line, or another program's JSON."""
+    """Return None for what is not an event: an interpreter's error, a half-written line, or another program's JSON."""
     try:
         fields = json.loads(raw)
     except (ValueError, RecursionError):
@@ -100,8 +114,8 @@ def decode(raw: bytes) -> Event | None:
     first, tag, lines, status = fields.get("n"), fields.get("tag", ""), fields.get("lines", []), fields.get("status")
     if not (isinstance(first, int) and first >= 0 and isinstance(tag, str) and isinstance(lines, list)):
         return None
-    is_sound = all(isinstance(line, str) for line in lines) and (status is None or is_status(status))
-    return Event(first, tag, lines, status) if is_sound else None
+    is_valid = all(isinstance(line, str) for line in lines) and (status is None or is_status(status))
+    return Event(first, tag, lines, status) if is_valid else None
 
 
 def is_status(value: object) -> bool:

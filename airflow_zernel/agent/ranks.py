@@ -1,10 +1,9 @@
-"""The agent's end of a private socket, to which each shim, and `training` inside each script, connects."""
+"""The agent's end of a private socket. Each shim connects to it, and so does `training` inside each script."""
 
 from __future__ import annotations
 
 import functools
 import os
-import re
 import select
 import shutil
 import signal
@@ -15,21 +14,28 @@ import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from airflow_zernel.agent.channel import Channel
+from airflow_zernel.agent import threads
+from airflow_zernel.agent.channel import MAX_MESSAGE_BYTES, Channel
 from airflow_zernel.agent.reporting.output import OutputReader
+from airflow_zernel.agent.reporting.patterns import Patterns
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
-    from airflow_zernel.agent.checkpoints.keeper import CheckpointTracker
-    from airflow_zernel.agent.ending import StopSignal
+    from airflow_zernel.agent.checkpoints.tracker import CheckpointTracker
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.protocol import Exit
     from airflow_zernel.agent.reporting.journal import Journal
+    from airflow_zernel.agent.reporting.patterns import InMainThread
     from airflow_zernel.agent.reporting.progress import Progress
+    from airflow_zernel.agent.stop_signal import StopSignal
+
+    CommandOf = Callable[[int | None], dict[str, Any]]
 
 MAX_SOCKET_PATH = 100
-# A failing rank often drops its connections before it has printed why. Stopping it at its peers' echo would lose that.
+MAX_EXITS = 32  # in a status. The first ones explain a failure.
+# A failing rank often drops its connections before it has printed why, and then the other ranks fail with an "echo"
+# of its error. The stop waits for some seconds after an echo, so that the real error is not lost.
 ECHO_DELAY, ECHO_LINES = 5.0, 30
 
 
@@ -37,20 +43,30 @@ ECHO_DELAY, ECHO_LINES = 5.0, 30
 class Rank:
     number: int | None  # None for a command that starts several ranks itself
     shim: Channel
+    shim_pid: int
     output: OutputReader
     code: int | None = None
-    told: bool = False
-    clear: bool = False  # whatever it started has ended too
+    told: bool = False  # it had been told to stop when it ended
+    is_gone: bool = False  # the processes that it started have ended too
 
 
 class Ranks:
+    """The ranks of this node: gives each its command, follows it to its end, and passes on what its script reports."""
+
     def __init__(
-        self, plan: Plan, node: int, journal: Journal, progress: Progress, tracker: CheckpointTracker, stop: StopSignal
+        self,
+        plan: Plan,
+        node: int,
+        journal: Journal,
+        progress: Progress,
+        tracker: CheckpointTracker,
+        stop: StopSignal,
+        in_main_thread: InMainThread,
     ) -> None:
         self.all: list[Rank] = []
         self._ended: list[Rank] = []
-        self._node, self._journal, self._progress, self._stop = node, journal, progress, stop
-        self._tracker, self._echoes = tracker, [re.compile(echo) for echo in plan.echoes]
+        self._node, self._journal, self._progress, self._tracker, self._stop = node, journal, progress, tracker, stop
+        self._echoes = Patterns({echo: echo for echo in plan.echoes}, in_main_thread, self._warn_of_slow_echo)
         self._folder = os.path.abspath(plan.folder)
         self._callers = select.poll()
         self._is_accepting = False
@@ -58,8 +74,8 @@ class Ranks:
         self._threads: list[threading.Thread] = []
         self._admission = threading.Lock()
 
-    def listen(self, order: Callable[[int | None], dict[str, Any]], held_fds: list[int]) -> str:
-        """Return the socket's path. `order` says what a rank of a given number runs."""
+    def listen(self, command_of: CommandOf, held_fds: list[int]) -> str:
+        """Return the socket's path. `command_of` says what the rank with a given number runs."""
         fits = len(os.fsencode(self._folder)) < MAX_SOCKET_PATH - 25
         self._socket_folder = tempfile.mkdtemp(prefix="zernel-", dir=self._folder if fits else "/tmp")
         path = os.path.join(self._socket_folder, "socket")
@@ -67,14 +83,14 @@ class Ranks:
         server.bind(path)
         server.listen(128)
         self._callers.register(server, select.POLLIN)
-        threading.Thread(target=self._accept, args=(server, order, held_fds), daemon=True).start()
+        threads.start("waiting for its ranks", self._accept, server, command_of, held_fds)
         return path
 
     def succeeded(self, expected: int) -> bool:
         return sum(rank.code == 0 and not rank.told for rank in self._ended) >= expected
 
-    def are_clear(self) -> bool:
-        return all(rank.clear for rank in self.all)
+    def are_gone(self) -> bool:
+        return all(rank.is_gone for rank in self.all)
 
     def signal(self, number: int) -> None:
         with self._admission:
@@ -82,14 +98,14 @@ class Ranks:
                 rank.shim.send({"signal": number})
 
     def exits(self) -> list[Exit]:
-        failed = [(rank, rank.code) for rank in list(self._ended) if rank.code]
+        failed = [(rank, rank.code) for rank in list(self._ended) if rank.code][:MAX_EXITS]
         return [{"rank": r.number, "code": code, "told": r.told, "tail": r.output.tail()} for r, code in failed]
 
     def finished(self) -> list[int]:
         return [rank.number for rank in list(self._ended) if rank.number is not None and not (rank.code or rank.told)]
 
     def catch_up(self, timeout: float = 2) -> None:
-        """Wait for the reports of scripts that have ended: only the shims' connections are left then."""
+        """Wait for the reports of scripts that have ended. After that, only the shims' connections are left."""
         limit = time.monotonic() + timeout
         while time.monotonic() < limit and (
             self._callers.poll(0) or self._is_accepting or sum(t.is_alive() for t in self._threads) > len(self.all)
@@ -97,7 +113,7 @@ class Ranks:
             time.sleep(0.005)
 
     def drain(self) -> None:
-        """Wait for their last words, once they are dead."""
+        """Wait for the last output and messages of the ranks, once they are dead."""
         for rank in self.all:
             rank.output.drain()
         for thread in list(self._threads):
@@ -105,60 +121,78 @@ class Ranks:
         if self._socket_folder:
             shutil.rmtree(self._socket_folder, ignore_errors=True)
 
-    def _accept(self, server: socket.socket, *how: Any) -> None:
+    def _accept(self, server: socket.socket, command_of: CommandOf, held_fds: list[int]) -> None:
         waiting = select.poll()
         waiting.register(server, select.POLLIN)
         while waiting.poll():
             self._is_accepting = True
-            thread = threading.Thread(target=self._serve, args=(Channel(server.accept()[0]), *how), daemon=True)
-            thread.start()
-            self._threads = [*(other for other in self._threads if other.is_alive()), thread]
+            try:
+                channel = Channel(server.accept()[0])
+                thread = threads.start("following a rank", self._serve, channel, command_of, held_fds)
+                self._threads = [*(other for other in self._threads if other.is_alive()), thread]
+            except (OSError, RuntimeError) as error:  # out of descriptors or threads, for now
+                self._journal.warn.once("accept", f"the agent cannot accept a connection from the job now: {error}")
+                time.sleep(0.2)
             self._is_accepting = False
 
-    def _serve(self, channel: Channel, order: Callable[[int | None], dict[str, Any]], held_fds: list[int]) -> None:
+    def _serve(self, channel: Channel, command_of: CommandOf, held_fds: list[int]) -> None:
         with channel.socket:
             while message := channel.receive():
-                if message["type"] == "checkpoint":
-                    self._tracker.declared(message["declaration"])
-                    continue
-                if message["type"] == "report":
-                    self._progress.told(message)
-                    continue
-                number = None if message["rank"] is None else int(message["rank"])
-                tag = f"node {self._node}" if number is None else f"rank {number}"
-                saw = functools.partial(self._progress.saw, number)
-                rank = Rank(number, channel, OutputReader(channel.fds.pop(), tag, self._journal, saw))
-                with self._admission:
-                    if self._stop.ending:
-                        return
-                    channel.send(order(number), held_fds)
-                    self.all.append(rank)
-                self._follow(rank, tag)
+                if message.get("type") == "hello":
+                    return self._admit(channel, message, command_of, held_fds)
+                with self._journal.warn.on_error("reading a report of the script"):
+                    if message["type"] == "checkpoint":
+                        self._tracker.add_declaration(message["declaration"])
+                    else:
+                        self._progress.add_report(message)
+        if channel.is_garbled:
+            limit = f"larger than {MAX_MESSAGE_BYTES >> 20} MiB, or too deeply nested"
+            self._journal.warn.once("garbled", f"a call of training.report() is left out, because it is {limit}.")
+        return None
+
+    def _admit(self, shim: Channel, hello: dict[str, Any], command_of: CommandOf, held_fds: list[int]) -> None:
+        number = None if hello["rank"] is None else int(hello["rank"])
+        tag = f"node {self._node}" if number is None else f"rank {number}"
+        on_lines = functools.partial(self._progress.read_output, number)
+        rank = Rank(number, shim, hello["pid"], OutputReader(shim.fds.pop(), tag, self._journal, on_lines))
+        with self._admission:
+            if self._stop.ending:
+                return
+            shim.send(command_of(number), held_fds)
+            self.all.append(rank)
+        self._follow(rank, tag)
 
     def _follow(self, rank: Rank, tag: str) -> None:
         while message := rank.shim.receive():
             if message["type"] == "exit":
                 self._end(rank, tag, message["code"], message["told"])
             elif message["type"] == "clear":
-                rank.clear = True
+                rank.is_gone = True
             elif message["type"] == "signalled":
                 self._stop.set("signalled", f"Something on the node told {tag} to stop.")
             elif message["type"] == "unstartable":
-                rank.clear = True
+                rank.is_gone = True
                 self._stop.set("bad_spec", f"command: cannot run {message['error']}")
+            elif message["type"] == "failed":
+                raise RuntimeError(f"the shim of {tag} failed: {message['error']}")
             self._stop.wake()
-        if rank.code is None and not rank.clear:  # the shim was killed, and the script dies with it
+        if rank.code is None and not rank.is_gone:  # the shim was killed, and the script dies with it
             self._end(rank, tag, -signal.SIGKILL, told=self._stop.ending is not None)
-        rank.clear = True
+        rank.is_gone = True
 
     def _end(self, rank: Rank, tag: str, code: int, told: bool) -> None:
-        rank.output.catch_up(timeout=0.5 if code else 2)  # so that its last words come before ours
+        rank.output.catch_up(timeout=0.5 if code else 2)  # so that its last lines come before ours
         rank.code, rank.told = code, told
         self._ended.append(rank)
-        if code:
-            tail = rank.output.tail()
-            is_echo = any(echo.search(line) for echo in self._echoes for line in tail[-ECHO_LINES:])
-            details = ("rank_failed", tag.capitalize(), code, tail, rank.number)
-            ringing = threading.Timer(ECHO_DELAY if is_echo else 0, self._stop.set_for_exit, details)
-            ringing.daemon = True
-            ringing.start()
+        if code and not self._stop.ending:
+            threads.start("examining a failed rank", self._stop_after_failure, rank, tag, code)
+
+    def _stop_after_failure(self, rank: Rank, tag: str, code: int) -> None:
+        tail = rank.output.tail()
+        if any(self._echoes.search(tail[-ECHO_LINES:])):
+            time.sleep(ECHO_DELAY)
+        self._stop.set_for_exit("rank_failed", tag.capitalize(), code, tail, rank.number)
+
+    def _warn_of_slow_echo(self, pattern: str) -> None:
+        text = f"the signature pattern {pattern!r} is too slow, so this node no longer uses it. Simplify it."
+        self._journal.warn.once(f"echo {pattern}", text)

@@ -1,7 +1,7 @@
 """The `rank` command, which a launcher starts in place of the script.
 
-It runs the script as its child, untouched, and tells the agent how it ended. Then it holds still until the agent
-kills it: a launcher that saw a rank end would kill the others on its own schedule, whatever `stop_grace` says.
+It runs the script as its child, untouched, and tells the agent how it ended. Then it waits until the agent kills it,
+because a launcher that saw a rank end would kill the others on its own schedule, whatever `stop_grace` says.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any, NoReturn
 from airflow_zernel.agent import processes
 from airflow_zernel.agent.channel import Channel
 
-LINGER = 1.0  # seconds for a finished script's helpers to end by themselves
+LEFTOVER_GRACE = 1.0  # seconds for a finished script's helpers to end by themselves
 
 
 def run_shim(launcher_flags: list[str]) -> NoReturn:
@@ -26,35 +26,36 @@ def run_shim(launcher_flags: list[str]) -> NoReturn:
     agent = Channel(socket.socket(socket.AF_UNIX))
     agent.socket.connect(os.environ["ZERNEL_SOCKET"])
     output, sink = os.pipe()
-    rank = _Rank(agent, sink)
+    script = _Script(agent, sink)
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, lambda *_: rank.signalled())
+        signal.signal(number, lambda *_: script.on_signal())
 
-    agent.send({"type": "hello", "rank": os.environ.get("RANK")}, [output])
+    agent.send({"type": "hello", "rank": os.environ.get("RANK"), "pid": os.getpid()}, [output])
     os.close(output)
-    order = agent.receive()
-    if order:
-        rank.run(order, launcher_flags)
-    threading.Event().wait(None if order else 0)
+    threading.excepthook = lambda failure: agent.send({"type": "failed", "error": repr(failure.exc_value)})
+    command = agent.receive()
+    if command:
+        script.run(command, launcher_flags)
+    threading.Event().wait(None if command else 0)
     os._exit(1)
 
 
-class _Rank:
+class _Script:
     def __init__(self, agent: Channel, sink: int) -> None:
         self._agent, self._sink = agent, sink
         self._pid: int | None = None  # while the script runs
         self._told = False
 
-    def signalled(self) -> None:
+    def on_signal(self) -> None:
         """A shutdown signals every process at once, so the script has probably been told as well."""
         self._told = True
         self._agent.send({"type": "signalled"})
 
-    def run(self, order: dict[str, Any], launcher_flags: list[str]) -> None:
+    def run(self, command: dict[str, Any], launcher_flags: list[str]) -> None:
         try:
             script = subprocess.Popen(
-                [*order["program"], *launcher_flags, *order["args"]],
-                env={**os.environ, **order["env"]},
+                [*command["program"], *launcher_flags, *command["args"]],
+                env={**os.environ, **command["env"]},
                 stdin=subprocess.DEVNULL,
                 stdout=self._sink,
                 stderr=self._sink,
@@ -63,11 +64,11 @@ class _Rank:
                 preexec_fn=processes.die_with_parent,
             )
         except OSError as error:
-            self._agent.send({"type": "unstartable", "error": f"{order['program'][0]}: {error.strerror}"})
-            self._obey(None)
+            self._agent.send({"type": "unstartable", "error": f"{command['program'][0]}: {error.strerror}"})
+            self._forward_signals(None)
 
         self._pid = script.pid
-        threading.Thread(target=self._obey, args=(script.pid,), daemon=True).start()
+        threading.Thread(target=self._forward_signals, args=(script.pid,), daemon=True).start()
         while (ended := os.wait())[0] != script.pid:
             pass
         self._pid, script.returncode = None, processes.exit_code(ended[1])
@@ -75,7 +76,7 @@ class _Rank:
         self._end_leftovers(script.pid)
         self._agent.send({"type": "clear"})
 
-    def _obey(self, group: int | None) -> NoReturn:
+    def _forward_signals(self, group: int | None) -> NoReturn:
         """Pass on the agent's signals. If the agent dies, nobody watches the rank any more, so it dies too."""
         while message := self._agent.receive():
             if self._pid:
@@ -87,14 +88,14 @@ class _Rank:
         os._exit(1)
 
     def _end_leftovers(self, group: int) -> None:
-        """Ask each orphan to stop as it falls to us. That is how a stop gets through a shell that passes none on."""
+        """Ask each orphan to stop when we adopt it. So a stop also gets through a shell that forwards no signals."""
         asked: set[int] = set()
-        timeout = time.monotonic() + (0 if self._told else LINGER)
+        ask_at = time.monotonic() + (0 if self._told else LEFTOVER_GRACE)
         with contextlib.suppress(ChildProcessError):
             while True:
                 if os.waitpid(-1, os.WNOHANG)[0]:
                     continue
-                orphans = set(processes.children()) - asked if time.monotonic() >= timeout else set()
+                orphans = set(processes.children(os.getpid())) - asked if time.monotonic() >= ask_at else set()
                 if orphans and not asked and not self._told:
                     os.write(self._sink, b"\nThe script has ended. Stopping the processes that it left running.\n")
                 for pid in orphans:

@@ -1,4 +1,4 @@
-"""Ask a node's ranks where they are. `faulthandler` answers from C, so a rank that is stuck in a call answers too."""
+"""Collect the Python stacks of a node's ranks. `faulthandler` works in C, so a rank that is stuck answers too."""
 
 from __future__ import annotations
 
@@ -7,22 +7,57 @@ import os
 import re
 import signal
 import time
+from concurrent.futures import wait
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from airflow_zernel.agent import processes
+from airflow_zernel.agent import processes, threads
 from airflow_zernel.agent.startup import STACK_SIGNAL
 
+if TYPE_CHECKING:
+    from airflow_zernel.agent.reporting.warner import Warner
+
 TIMEOUT = 3.0
-FRAMES = 40
+DISK_TIMEOUT = 10.0
+SWEEP_INTERVAL = 60.0
+MAX_FRAMES = 40
 # A command can start several Pythons for one rank. These only serve or wait for the one that trains.
 HELPER = re.compile(r"distributed/(run|launch)\.py|resource_tracker\.py|in _worker_loop|compile_worker|in _try_wait")
 HELPER_TOP = re.compile(r"multiprocessing/connection\.py.*\n.*torch/multiprocessing/spawn\.py")
 
 
-def collect(folder: str, node: int) -> dict[str, str]:
-    """The main thread's stack, by rank, innermost call first. It is empty for a rank that does not answer."""
+class StackCollector:
+    """Reads the stacks from a folder in which each Python process of the ranks has a file."""
+
+    def __init__(self, folder: str, node: int, warn: Warner) -> None:
+        self._folder, self._node, self._warn = folder, node, warn
+        threads.start("removing old stack files", self._sweep)
+
+    def collect(self) -> dict[str, str]:
+        """Return the main thread's stack by rank, innermost call first. It is empty if the rank does not answer."""
+        stacks = threads.submit(lambda: _collect(self._folder, self._node))
+        with self._warn.on_error("collecting the ranks' stacks"):
+            if wait([stacks], DISK_TIMEOUT).done:
+                return stacks.result()
+        return {}
+
+    def _sweep(self) -> None:
+        while True:
+            time.sleep(SWEEP_INTERVAL)
+            with self._warn.on_error("removing old stack files"):
+                remove_stale_files(self._folder)
+
+
+def remove_stale_files(folder: str) -> None:
+    """A process that is killed leaves its file, and a long job can start many processes."""
+    for file in Path(folder).glob("*.*"):
+        if not processes.send(int(file.stem), 0):
+            file.unlink(missing_ok=True)
+
+
+def _collect(folder: str, node: int) -> dict[str, str]:
     named = {int(file.stem): file for file in Path(folder).glob("*.*")}
-    files = [named[pid] for pid in processes.descendants() if pid in named]  # parents before their children
+    files = [named[pid] for pid in processes.descendants() if pid in named]
     for file in files:
         os.truncate(file, 0)
         processes.send(int(file.stem), getattr(signal, STACK_SIGNAL))
@@ -39,7 +74,7 @@ def collect(folder: str, node: int) -> dict[str, str]:
             stacks[f"process {file.stem} of node {node}"] = dump
     # Shipped code is in a folder of each node's own, which would make equal stacks differ.
     own = re.compile(rf'(?<=File "){re.escape(os.path.dirname(folder))}/(work|script)/')
-    return {name: own.sub("", "\n".join(dump.splitlines()[:FRAMES])) for name, dump in stacks.items()}
+    return {name: own.sub("", "\n".join(dump.splitlines()[:MAX_FRAMES])) for name, dump in stacks.items()}
 
 
 def _main_thread(file: Path) -> str:

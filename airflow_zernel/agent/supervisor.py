@@ -1,4 +1,4 @@
-"""One node's life: prepare, meet the others, train, and leave nothing behind."""
+"""The life of one node: prepare, join the other nodes, train, and leave no process behind."""
 
 from __future__ import annotations
 
@@ -7,92 +7,113 @@ import json
 import os
 import signal
 import socket
-import threading
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from airflow_zernel.agent import processes, stacks
+from airflow_zernel.agent import processes, threads
+from airflow_zernel.agent.checkpoints.chooser import CheckpointChooser
 from airflow_zernel.agent.checkpoints.declarations import is_url
-from airflow_zernel.agent.checkpoints.keeper import CheckpointTracker
-from airflow_zernel.agent.checkpoints.resuming import CheckpointChooser
-from airflow_zernel.agent.checkpoints.shelf import CheckpointDir
-from airflow_zernel.agent.ending import CannotStart, StopSignal
+from airflow_zernel.agent.checkpoints.directory import CheckpointDir
+from airflow_zernel.agent.checkpoints.tracker import CheckpointTracker
 from airflow_zernel.agent.kernel import KernelEvents
 from airflow_zernel.agent.launchers import LAUNCHERS, Rendezvous
 from airflow_zernel.agent.peers import network
-from airflow_zernel.agent.peers.fence import fence
 from airflow_zernel.agent.peers.link import PeerLink
 from airflow_zernel.agent.peers.stall import StallDetector
 from airflow_zernel.agent.ranks import Ranks
 from airflow_zernel.agent.reporting.output import OutputReader
 from airflow_zernel.agent.reporting.progress import Progress
+from airflow_zernel.agent.stacks import StackCollector
+from airflow_zernel.agent.stop_signal import STOP_SIGNALS, CannotStart, StopSignal, final_state
 from airflow_zernel.agent.workspace import Workspace
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from airflow_zernel.agent.heartbeat import Beat, Heartbeat
     from airflow_zernel.agent.plan import Plan
-    from airflow_zernel.agent.protocol import State, Status
+    from airflow_zernel.agent.protocol import Ending, State, Status
     from airflow_zernel.agent.reporting.journal import Journal
 
 T = TypeVar("T")
 TICK = 0.25
-STATUS_INTERVAL = 1.0  # at most this often while figures change,
-QUIET_STATUS_INTERVAL = {"preparing": 5.0, "running": 30.0, "stopping": 5.0}  # and at least this often
-LAST_SEARCH = {True: 120.0, False: 5.0}  # seconds for a last look at checkpoint_dir, after a success or not
+STATUS_INTERVAL = 1.0  # seconds between statuses while the figures change,
+QUIET_STATUS_INTERVAL = {"preparing": 5.0, "running": 30.0, "stopping": 5.0}  # and while they do not
+LAST_SEARCH_TIMEOUT = {True: 120.0, False: 5.0}  # for the last search of checkpoint_dir, after a success or not
+OPEN_LOG_TIMEOUT = 3.0
 
 
-class _Ended(Exception):
-    """The stop has rung."""
+class _Stopped(Exception):
+    """The stop signal is set."""
 
 
 class Supervisor:
-    def __init__(self, plan: Plan, node: int, token: str, environment: dict[str, str], journal: Journal) -> None:
-        self._plan, self._node, self._journal = plan, node, journal
+    """Runs one node of a job. Its watchdog keeps the job's time limits, and reports them through the stop signal."""
+
+    def __init__(
+        self, plan: Plan, node: int, token: str, env: dict[str, str], journal: Journal, heartbeat: Heartbeat
+    ) -> None:
+        self._plan, self._node, self._journal, self._heartbeat = plan, node, journal, heartbeat
+        self.main_thread = threads.MainThread()
         self._stop = StopSignal(node)
         self._children = processes.ChildProcesses()
-        self._workspace = Workspace(plan, node, environment)
+        self._workspace = Workspace(plan, node, env)
         self._link = PeerLink(plan, node, token, self._stop)
-        self._progress = Progress(plan, self._stop, journal.say)
+        self._progress = Progress(plan, self._stop, journal.warn, self.main_thread.call)
         folder = self._workspace.checkpoint_dir
         self._directory = CheckpointDir(folder, node) if folder and not is_url(folder) else None
-        self._tracker = CheckpointTracker(plan, node, self._directory, journal.say)
-        self._ranks = Ranks(plan, node, journal, self._progress, self._tracker, self._stop)
+        self._tracker = CheckpointTracker(plan, node, self._directory, journal.warn)
+        self._ranks = Ranks(plan, node, journal, self._progress, self._tracker, self._stop, self.main_thread.call)
         self._kernel = KernelEvents(has_gpus=plan.gpus_per_node > 0)
         self._stall: StallDetector | None = None
         self._outputs: list[OutputReader] = []
         self._state: State = "preparing"
-        self._born = time.monotonic()
-        self._launched: float | None = None
+        self._has_succeeded = self._has_told_ranks = False
+        self._started_at = time.monotonic()
+        self._launched_at: float | None = None
         self._reported: tuple[float, Status] = (0, {})
+        self._last_status: Status = {}
+
+    def install_handlers(self) -> None:
+        """Only the main thread may call this."""
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda *_: self._stop.set_for_sigterm())
+        signal.signal(signal.SIGCHLD, lambda *_: self._stop.wake())
+        threads.on_error(self._fail)
 
     def run(self) -> State:
-        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            signal.signal(number, lambda *_: self._stop.set("signalled", f"Node {self._node} was told to stop."))
-        signal.signal(signal.SIGCHLD, lambda *_: self._stop.wake())
-        threading.Thread(target=fence, args=(self._plan, self._stop), daemon=True).start()
+        self._heartbeat.start(self._beat, self._stop)
         try:
             self._prepare()
-            self._train(self._meet())
-            return self._finish(succeeded=True)
-        except _Ended:
+            self._train(self._join())
+            return self._finish(None)
+        except _Stopped:
             pass
         except CannotStart as error:
             self._stop.set("bad_spec", str(error))
         except OSError as error:
             self._stop.set("agent_failed", f"Node {self._node} could not run the job: {error}")
         except Exception:
-            self._stop.set("agent_failed", "The agent failed.", tail=self._crash_lines())
-        self._stop_ranks()
-        return self._finish(succeeded=False)
+            self._fail("The agent failed.", traceback.format_exc())
+        assert self._stop.ending
+        self._stop_ranks(self._stop.ending)
+        return self._finish(self._stop.ending)
+
+    def _fail(self, message: str, details: str) -> None:
+        redact = self._journal.redactor.text
+        self._stop.set("agent_failed", redact(message), tail=redact(details).splitlines())
+        self._journal.say(f"ERROR: {message}\n{details}")
 
     def _prepare(self) -> None:
         self._link.open()
-        self._journal.open()
-        self._wait(lambda: True)
-        self._workspace.unpack()
+        self._journal.files.prepare()
+        if self._plan.log_dir:  # a folder that refuses fails the job now, but one that hangs does not hold it up
+            opened = self._journal.open_log_file(self._plan.log_dir).opened
+            if wait([opened], OPEN_LOG_TIMEOUT).done:
+                opened.result()
+        self.do(self._workspace.unpack)
         if self._plan.setup:
             self._run_setup()
 
@@ -100,23 +121,19 @@ class Supervisor:
         reading, writing = os.pipe()
         setup, output = self._start(self._workspace.setup_command(writing), "setup", pass_fds=[writing])
         os.close(writing)
-        left: list[bytes] = []
-        reader = threading.Thread(target=lambda: left.append(os.fdopen(reading, "rb").readline()), daemon=True)
-        reader.start()
+        left_env = threads.submit(os.fdopen(reading, "rb").readline)
         if not self._wait(lambda: setup.returncode is not None, self._plan.start_timeout):
             message = f"setup took longer than start_timeout ({self._plan.start_timeout:g} s)."
             self._stop.set("timeout", message, tail=output.tail())
         elif setup.returncode:
-            processes.kill_descendants()
+            self._heartbeat.kill_job()
             output.drain()
             self._stop.set_for_exit("setup_failed", "setup", setup.returncode, output.tail())
-        else:
-            reader.join(timeout=5)  # a setup that calls `exit 0` leaves nothing to read
-            if any(left):
-                self._workspace.env = json.loads(left[0])
+        elif wait([left_env], 5).done and left_env.result():  # a setup that calls `exit 0` leaves nothing to read
+            self._workspace.env = json.loads(left_env.result())
 
-    def _meet(self) -> Rendezvous:
-        """Wait until every node is ready. Only then does node 0 choose a port, so that it is still free."""
+    def _join(self) -> Rendezvous:
+        """Wait until every node is ready. Node 0 chooses a port only then, so that the port is still free."""
         self._workspace.program()  # a missing script is better found before the wait than after it
         self.agree("ready", None, self._plan.join_timeout)
         checkpoint = CheckpointChooser(self._plan, self._node, self._directory, self, self._journal.say).choose()
@@ -129,14 +146,15 @@ class Supervisor:
 
     def _train(self, rendezvous: Rendezvous) -> None:
         workspace = self._workspace
-        workspace.meet(rendezvous, self._link.own_address)
-        order = functools.partial(workspace.order, workspace.program())
-        workspace.env["ZERNEL_SOCKET"] = self._ranks.listen(order, self._plan.held_fds)
+        workspace.set_rendezvous(rendezvous, self._link.own_address)
+        command_of = functools.partial(workspace.rank_command, workspace.program())
+        workspace.env["ZERNEL_SOCKET"] = self._ranks.listen(command_of, self._plan.held_fds)
         if limit := self._plan.stall_timeout:
-            look = functools.partial(stacks.collect, workspace.ask_for_stacks(), self._node)
-            self._stall = StallDetector(limit, self._node, self._link, self._progress, self._stop, look)
+            stacks = StackCollector(workspace.enable_stack_dumps(), self._node, self._journal.warn)
+            self._stall = StallDetector(limit, self._node, self._link, self._progress, self._stop, stacks.collect)
         launcher, output = self._start(workspace.launch_command(rendezvous), "launcher")
-        self._state, self._launched = "running", time.monotonic()
+        self._state, self._launched_at = "running", time.monotonic()
+        self._heartbeat.send()
         self._tracker.start()
 
         expected = self._plan.procs_per_node if LAUNCHERS[self._plan.launcher].module else 1
@@ -145,48 +163,51 @@ class Supervisor:
             output.drain(timeout=1)
             self._stop.set_for_exit("launcher_failed", self._plan.launcher, launcher.returncode, output.tail())
         self._ranks.catch_up()
-        self._progress.conclude()
+        self._progress.check_last_loss()
         self.agree("done", None)
-        self._linger()
+        self._has_succeeded = True
+        self._wait_for_ranks()
 
-    def _stop_ranks(self) -> None:
-        assert self._stop.ending
-        self._link.stop(self._stop.ending)
+    def _stop_ranks(self, ending: Ending) -> None:
+        self._heartbeat.send()
+        self._link.stop(ending)
         self._state = "stopping"
-        self._journal.say(f"Stopping. {self._stop.ending['message']}")
+        self._journal.say(f"Stopping. {ending['message']}")
         self._ranks.signal(signal.SIGTERM)
         self._ranks.signal(signal.SIGCONT)
-        self._linger()
+        self._wait_for_ranks()
 
-    def _linger(self) -> None:
-        """Give the ranks, and what they started, `stop_grace` to end by themselves."""
+    def _wait_for_ranks(self) -> None:
+        """Give the ranks, and the processes that they started, `stop_grace` to end by themselves."""
+        self._has_told_ranks = True
+        self._heartbeat.send()
         limit = time.monotonic() + self._plan.stop_grace
-        while not self._ranks.are_clear():
+        while not self._ranks.are_gone():
             if time.monotonic() >= limit:
                 return self._journal.say(f"Killing what is left after stop_grace ({self._plan.stop_grace:g} s).")
             self._tick()
             self._stop.sleep(TICK)
         return None
 
-    def _finish(self, *, succeeded: bool) -> State:
-        processes.kill_descendants()
+    def _finish(self, ending: Ending | None) -> State:
+        """`ending` is None after a success."""
+        self._heartbeat.kill_job()
         self._children.reap()
         self._ranks.drain()
         for output in self._outputs:
             output.drain()
-        self._tracker.close(succeeded=succeeded, timeout=LAST_SEARCH[succeeded])
-        ending = self._stop.ending
-        if succeeded:
-            self._state = "succeeded"
-        else:
-            own = ending and ending["node"] == self._node and ending["reason"] not in ("requested", "peer_lost")
-            self._state = "failed" if own else "stopped"
-        result = self._result() if succeeded else None
-        self._journal.report({**self._status(), **self._clocks(), "result": result})
+        self._state = final_state(self._node, ending) if ending else "succeeded"
+        last: Status = {**self._status(), **self._clocks(), "result": None if ending else self._result()}
+        self._last_status = self._journal.make_safe(last)  # for the watchdog, in case one of the next steps hangs
+        self._tracker.close(succeeded=not ending, timeout=LAST_SEARCH_TIMEOUT[not ending])
+        last.update(self._tracker.status())
+        self._last_status = self._journal.make_safe(last)
+        self._journal.close(last)
+        self._heartbeat.send()
         return self._state
 
     def _result(self) -> Any:
-        """That of the lowest rank that gave one."""
+        """Return the result of the lowest rank that gave one."""
         for number in sorted(rank.number or 0 for rank in self._ranks.all):
             try:
                 if (result := self._workspace.result(number)) is not None:
@@ -198,53 +219,44 @@ class Supervisor:
     def _start(self, command: list[str], name: str, **options: Any) -> tuple[Any, OutputReader]:
         workspace = self._workspace
         process, pipe = self._children.start(command, cwd=workspace.directory, env=workspace.env, **options)
-        self._outputs.append(OutputReader(pipe, f"{name} {self._node}", self._journal, self._progress.saw_setup))
+        self._outputs.append(OutputReader(pipe, f"{name} {self._node}", self._journal, self._progress.read_urls))
         return process, self._outputs[-1]
 
     def do(self, work: Callable[[], T]) -> T:
-        """Wait for work that a slow disk may hold up, and meanwhile keep every limit."""
-        job = ThreadPoolExecutor(1).submit(work)
+        """Wait for work that a slow disk may delay. Meanwhile, report statuses and obey a stop."""
+        self._wait(lambda: True)
+        job = threads.submit(work)
         job.add_done_callback(lambda _: self._stop.wake())
         self._wait(job.done)
         return job.result()
 
-    def agree(self, name: str, value: Any, limit: float | None = None) -> list[Any]:
+    def agree(self, name: str, value: Any, timeout: float | None = None) -> list[Any]:
         """Offer a value to the other nodes, and wait for all of theirs."""
         self._wait(lambda: True)
         self._link.offer(name, value)
         try:
-            if not self._wait(lambda: bool(self._link.agreed(name)), limit):
+            if not self._wait(lambda: bool(self._link.agreed(name)), timeout):
                 self._stop.set("join_timeout", f"Node {self._node} gave up waiting for {self._link.missing(name)}.")
-                raise _Ended
-        except _Ended:
+                raise _Stopped
+        except _Stopped:
             if not self._link.agreed(name):  # a peer that has its answer may leave at once
                 raise
         return self._link.agreed(name)
 
-    def _wait(self, condition: Callable[[], bool], limit: float | None = None) -> bool:
-        """Return whether the condition came true in time. Raises `_Ended` as soon as there is a reason to stop."""
+    def _wait(self, condition: Callable[[], bool], timeout: float | None = None) -> bool:
+        """Return whether the condition came true in time. Raises `_Stopped` as soon as there is a reason to stop."""
         began = time.monotonic()
         while True:
             self._tick()
-            self._check_limits()
+            if self._stall and not self._stop.ending:
+                self._stall.tick()
             if self._stop.ending:
-                raise _Ended
+                raise _Stopped
             if condition():
                 return True
-            if limit is not None and time.monotonic() - began >= limit:
+            if timeout is not None and time.monotonic() - began >= timeout:
                 return False
             self._stop.sleep(TICK)
-
-    def _check_limits(self) -> None:
-        plan = self._plan
-        if plan.stop_file and os.path.exists(plan.stop_file):
-            self._stop.set("requested", "The job was asked to stop.")
-        if plan.time_left is not None and self._clocks()["age"] >= plan.time_left:
-            self._stop.set("timeout", "The task's execution_timeout has passed.")
-        if plan.run_timeout and self._clocks()["ran"] >= plan.run_timeout:
-            self._stop.set("timeout", "The job has used up its run_timeout.")
-        if self._stall and not self._stop.ending:
-            self._stall.tick()
 
     def _tick(self) -> None:
         self._children.reap()
@@ -269,7 +281,16 @@ class Supervisor:
 
     def _clocks(self) -> Status:
         now = time.monotonic()
-        return {"age": round(now - self._born, 3), "ran": round(now - (self._launched or now), 3)}
+        return {"age": round(now - self._started_at, 3), "ran": round(now - (self._launched_at or now), 3)}
 
-    def _crash_lines(self) -> list[str]:
-        return self._journal.redactor.text(traceback.format_exc()).splitlines()
+    def _beat(self) -> Beat:
+        ending = None if self._has_succeeded else self._stop.ending
+        return {
+            "heard_at": time.monotonic() if self._has_succeeded else self._link.heard_at(),
+            "launched_at": self._launched_at,
+            "shims": [rank.shim_pid for rank in self._ranks.all],
+            "ending": ending and {**ending, "message": self._journal.redactor.text(ending["message"])},
+            "has_told_ranks": self._has_told_ranks,
+            "status": self._last_status or self._journal.status,
+            "lines": self._journal.line_count,
+        }

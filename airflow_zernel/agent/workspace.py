@@ -15,22 +15,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.agent import placeholders
-from airflow_zernel.agent.ending import CannotStart
 from airflow_zernel.agent.launchers import LAUNCHERS, Rendezvous
 from airflow_zernel.agent.peers import network
+from airflow_zernel.agent.reporting.status import MAX_VALUE_DEPTH, is_too_deep
+from airflow_zernel.agent.stop_signal import CannotStart
 
 if TYPE_CHECKING:
     from airflow_zernel.agent.plan import Plan
 
 ZIPAPP = os.path.abspath(sys.argv[0])
-# A controller sets these for its own idea of the job.
-STALE = re.compile(r"PET_.*|MASTER_(ADDR|PORT)|(LOCAL_|NODE_)?RANK|WORLD_SIZE")
+# A Kubernetes controller sets these for its own launcher. They would conflict with ours.
+CONTROLLER_VARIABLES = re.compile(r"PET_.*|MASTER_(ADDR|PORT)|(LOCAL_|NODE_)?RANK|WORLD_SIZE")
 # `conda activate` is a shell function, which only an interactive shell's start-up files define.
 CONDA_HOOK = 'if command -v "${CONDA_EXE:-conda}" >/dev/null; then eval "$("${CONDA_EXE:-conda}" shell.posix hook)"; fi'
 MAX_RESULT_BYTES = 256 * 1024
 
 
 class Workspace:
+    """Builds a node's files, environment and commands from its plan."""
+
     def __init__(self, plan: Plan, node: int, inherited: dict[str, str]) -> None:
         self._plan, self._node = plan, node
         self._folder = Path(plan.folder).absolute()
@@ -45,7 +48,7 @@ class Workspace:
             "PYTHONUNBUFFERED": "1",
             **LAUNCHERS[plan.launcher].env(plan),
             "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(int(plan.stop_grace) + 1),
-            **{name: value for name, value in inherited.items() if not STALE.fullmatch(name)},
+            **{name: value for name, value in inherited.items() if not CONTROLLER_VARIABLES.fullmatch(name)},
             "HOME": _home(inherited),
             "PATH": os.pathsep.join(filter(None, path)),
             **{name: self._fill(value) for name, value in plan.env.items()},
@@ -74,7 +77,7 @@ class Workspace:
         self._write_files()
 
     def setup_command(self, env_fd: int) -> list[str]:
-        """A shell that runs `setup`, and then writes the environment that it left to `env_fd`, as a line of JSON."""
+        """Return a command that runs `setup`, and then writes its environment to `env_fd` as a line of JSON."""
         setup = self._plan.setup or ""
         script = self._folder / "setup.sh"
         script.write_bytes(f"{setup}\n".replace("\r\n", "\n").encode())
@@ -94,13 +97,13 @@ class Workspace:
         self.env.update({name: self._fill(text) for name, text in self._plan.env.items() if "{checkpoint}" in text})
         self._write_files(only="{checkpoint}")
 
-    def ask_for_stacks(self) -> str:
-        """Have each Python of a rank get ready to show its stack, in the folder that is returned."""
+    def enable_stack_dumps(self) -> str:
+        """Make each Python process of a rank write its stack on request, and return the folder that it writes to."""
         (self._folder / "stacks").mkdir(exist_ok=True)
         self.env["ZERNEL_STACKS"] = str(self._folder / "stacks")
         return self.env["ZERNEL_STACKS"]
 
-    def meet(self, rendezvous: Rendezvous, own_address: str) -> None:
+    def set_rendezvous(self, rendezvous: Rendezvous, own_address: str) -> None:
         """Tell the ranks, or a command that launches its own, where the others are. The user's settings win."""
         plan = self._plan
         contact = {
@@ -128,7 +131,7 @@ class Workspace:
         return [self._python(), "-m", launcher.module, *flags, ZIPAPP, "rank"]
 
     def program(self) -> list[str]:
-        """What each rank runs, less its arguments."""
+        """Return what each rank runs, without its arguments."""
         if command := self._plan.command:
             words = [self._fill(word) for word in command]
             if len(command) > 2 and os.path.basename(command[0]) in ("sh", "bash") and command[1] == "-c":
@@ -138,8 +141,8 @@ class Workspace:
             return [self._python(), "-m", self._plan.module]
         return [self._python(), self._script()]
 
-    def order(self, program: list[str], rank: int | None) -> dict[str, Any]:
-        """All that a shim needs. It comes over a socket, so that no launcher or shell can reinterpret it."""
+    def rank_command(self, program: list[str], rank: int | None) -> dict[str, Any]:
+        """Return all that a shim needs. It goes over a socket, so that no launcher or shell can reinterpret it."""
         args = [*self._plan.args, *(self._plan.resume_args if self._checkpoint else ())]
         env = {
             "PYTHONPATH": os.pathsep.join(filter(None, [ZIPAPP, self.env.get("PYTHONPATH")])),
@@ -148,16 +151,22 @@ class Workspace:
         return {"program": program, "args": [self._fill(arg) for arg in args], "env": env}
 
     def result(self, rank: int | None) -> Any:
-        """What a rank wrote to its result file, or None. Raises `ValueError` for what is not a result."""
+        """Return what a rank wrote to its result file, or None. Raises `ValueError` if that cannot be a result."""
         file = self._result_file(rank)
         if not file.exists():
             return None
         if file.stat().st_size > MAX_RESULT_BYTES:
-            raise ValueError(f"it passes {MAX_RESULT_BYTES // 1024} KiB. Save it as a file, and return the path")
+            raise ValueError(
+                f"it is larger than {MAX_RESULT_BYTES // 1024} KiB. Save it as a file, and return the path."
+            )
         try:
-            return json.loads(file.read_bytes())
+            if not is_too_deep(result := json.loads(file.read_bytes())):
+                return result
+        except RecursionError:
+            pass
         except ValueError as error:
             raise ValueError(f"it is not JSON: {error}") from None
+        raise ValueError(f"it is nested more than {MAX_VALUE_DEPTH} levels deep.")
 
     def _result_file(self, rank: int | None) -> Path:
         return self._folder / f"result-{rank or 0}.json"

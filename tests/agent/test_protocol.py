@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 
 from airflow_zernel.agent import protocol
 from airflow_zernel.agent.plan import Plan
-from airflow_zernel.agent.reporting.journal import VERDICT_BYTES, Journal, shorten
+from airflow_zernel.agent.reporting.journal import Journal
 from airflow_zernel.agent.reporting.redaction import Redactor
+from airflow_zernel.agent.reporting.status import MAX_VERDICT_BYTES, shorten
 from airflow_zernel.core.facts import parse_event
 from airflow_zernel.core.output.relay import Relay
 from tests.support.facts import ending, exit_, record
@@ -32,10 +33,15 @@ SOUND = {"v": 1, "n": 0, "tag": "rank 0", "lines": ["a"], "status": {"state": "r
 
 def written(entries):
     """By a real journal. A list is a rank's lines, and a dict a status."""
-    with tempfile.TemporaryFile() as stream, mock.patch.object(sys, "stdout", stream):
-        journal = Journal(Plan("job"), 0, Redactor([]))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tempfile.TemporaryFile() as stream,
+        mock.patch.object(sys, "stdout", stream),
+    ):
+        journal = Journal(Plan("job", folder=folder), 0, Redactor([]))
         for entry in entries:
             journal.write("rank 0", entry) if isinstance(entry, list) else journal.report(entry)
+        journal.flush()
         stream.seek(0)
         return stream.read().splitlines(keepends=True)
 
@@ -126,8 +132,9 @@ LONG = st.builds(str.__mul__, LINE, st.sampled_from([1, 50, 400]))
 def test_any_verdict_fits_a_termination_message_and_is_still_a_status(tail, message, metrics, ranks):
     why = ending("rank_failed", 0, message=message, tail=tail)
     exits = [exit_(rank, tail) for rank in range(ranks)]
-    verdict = shorten({"state": "failed", "node": 0, "lines": 7, "ending": why, "exits": exits, "metrics": metrics})
-    assert len(verdict) <= VERDICT_BYTES
+    status = {"state": "failed", "node": 0, "lines": 7, "ending": why, "exits": exits, "metrics": metrics}
+    verdict = protocol.encode(shorten(status, MAX_VERDICT_BYTES))
+    assert len(verdict) <= MAX_VERDICT_BYTES
     short = json.loads(verdict)
     assert protocol.is_status(short)
     assert (short["lines"], short["ending"]["reason"]) == (7, "rank_failed")

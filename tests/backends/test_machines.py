@@ -92,18 +92,6 @@ def test_a_host_that_is_cut_off_from_airflow_alone_is_not_replaced(site, hosts, 
     assert pool_job.value["restarts"] == 0
 
 
-def test_a_node_that_wakes_from_a_long_suspension_kills_its_ranks_with_no_grace(monkeypatch):
-    from airflow_zernel.agent.ending import StopSignal
-    from airflow_zernel.agent.peers import fence
-    from airflow_zernel.agent.plan import Plan
-
-    clock, killed, alarm = iter([0, 1, 2, 500]), [], StopSignal(1)
-    monkeypatch.setattr(fence, "_now", lambda: next(clock))
-    monkeypatch.setattr(fence.processes, "kill_descendants", lambda: killed.append(True))
-    fence.fence(Plan(job="job", nodes=2, lost_after=120, stop_grace=3600), alarm)
-    assert (killed, alarm.ending["reason"], alarm.ending["peer"]) == ([True], "peer_lost", 1)
-
-
 @pytest.fixture
 def pod_job(runner, site):
     def start(**more):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from airflow_zernel import ZernelTrainOperator, targets
-from airflow_zernel.agent.checkpoints.shelf import CheckpointDir
+from airflow_zernel.agent.checkpoints.directory import CheckpointDir
 from airflow_zernel.backends.kubernetes import names
 from airflow_zernel.backends.kubernetes.watching import phases
 from airflow_zernel.bridge.connections.clusters import Cluster

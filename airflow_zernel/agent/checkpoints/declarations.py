@@ -1,4 +1,4 @@
-"""A script's word that a checkpoint is whole, in a form that shows when it has stopped being true."""
+"""What `training.checkpoint` records: that a checkpoint is whole, and enough to notice if it changes later."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 class Declaration(TypedDict):
     path: str
-    written: int  # when its newest file was, in nanoseconds
+    written: int  # when its newest file was written, in nanoseconds
     size: int
 
 
@@ -28,7 +28,7 @@ def declare(path: str) -> Declaration:
 
 
 def is_unchanged(declaration: Declaration) -> bool:
-    """Files may have been added since, but none changed or taken away."""
+    """Return whether none of its files has been changed or deleted. Files may have been added."""
     sizes = [file.st_size for file in _files(declaration["path"]) if file.st_mtime_ns <= declaration["written"]]
     return bool(sizes) and sum(sizes) == declaration["size"]
 

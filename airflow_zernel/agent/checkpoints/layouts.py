@@ -22,7 +22,7 @@ MAX_DEPTH, MAX_ENTRIES = 6, 50_000
 MAX_HEADER_BYTES = 100_000_000  # the limit of the safetensors format
 TORCH_FILE = re.compile(r".*\.(pt|pth|ckpt|bin|tar|torch|pkl)([.\-_]?\d+)?")
 DRAFT = re.compile(r"^(\.|tmp[._-])|[._-](tmp|temp|part|partial|incomplete)(\.[a-z]+)?$")
-# Of use only together with the files beside them.
+# These are useful only together with the files beside them.
 PART = re.compile(
     r"(training_args|optim|optimizer|scheduler|scaler|rng_state|random_states)(_\d+)?\.\w+|.*_states\.pt"
     r"|pytorch_model.*|adapter_model.*"
@@ -32,6 +32,8 @@ TRAINER_PART = re.compile(r"(adapter_)?config\.json|train(er|ing)_.*|.*\.safeten
 
 
 class Checkpoint(NamedTuple):
+    """A file or a folder that looks like a checkpoint. It may be only half written."""
+
     path: Path
     written: int  # nanoseconds, by the file system's clock
     check: Callable[[Path], bool]
@@ -39,12 +41,12 @@ class Checkpoint(NamedTuple):
     def is_whole(self) -> bool:
         try:
             return self.check(self.path)
-        except Exception:  # the readers of archives and pickles have many ways to complain of a damaged one
+        except Exception:  # the readers of archives and pickles have many different errors for a damaged one
             return False
 
 
 def find(root: Path) -> list[Checkpoint]:
-    """All that look like checkpoints, whole or not."""
+    """Return everything below `root` that looks like a checkpoint, whole or not."""
     found, folders, entries = [], deque([(root, 0)]), 0
     while folders and entries < MAX_ENTRIES:
         folder, depth = folders.popleft()

@@ -1,4 +1,4 @@
-"""The agents' link: a star around node 0, over which they start together, finish together and stop together."""
+"""The link between a job's agents. Each connects to node 0, so that they start, finish and stop together."""
 
 from __future__ import annotations
 
@@ -11,37 +11,31 @@ import time
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
+from airflow_zernel.agent import threads
 from airflow_zernel.agent.channel import Channel
 from airflow_zernel.agent.peers import network
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from airflow_zernel.agent.ending import StopSignal
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.protocol import Ending
+    from airflow_zernel.agent.stop_signal import StopSignal
 
 HANDSHAKE_TIMEOUT = 10.0
 CONNECT_TIMEOUT = 3.0
 REDIAL_INTERVAL = 0.2
 
 
-def _in_background(work: Callable[..., None], *arguments: Any) -> threading.Thread:
-    thread = threading.Thread(target=work, args=arguments, daemon=True)
-    thread.start()
-    return thread
-
-
 class PeerLink:
-    """Each node `offer`s a value under a name. When all have, every node gets all of the values."""
+    """One node's connections to its peers. When every node has offered a value under a name, all get the values."""
 
     def __init__(self, plan: Plan, node: int, token: str, stop: StopSignal) -> None:
-        self.own_address = self.leader_address = "127.0.0.1"  # as the link really runs
+        self.own_address = self.leader_address = "127.0.0.1"  # the addresses that the link really uses
         self._plan, self._node, self._token, self._stop = plan, node, token, stop
         self.size = plan.nodes
         self.shared: dict[int, Any] = {}  # the newest value that each neighbour has shared
         self._last_shared: Any = None
         self._peers: dict[int, Channel] = {}
+        self._heard_at: dict[int, float] = {}
         self._offers: dict[str, dict[int, Any]] = defaultdict(dict)
         self._agreed: dict[str, list[Any]] = {}
         self._sent: list[dict[str, Any]] = []  # for peers that join later
@@ -52,12 +46,12 @@ class PeerLink:
         if self._plan.nodes == 1:
             return
         if self._node:
-            _in_background(self._dial)
+            threads.start("connecting to node 0", self._dial)
         else:
             inherited = self._plan.link_fd
             server = network.listen(self._plan.link_port) if inherited is None else socket.socket(fileno=inherited)
-            _in_background(self._accept, server)
-        _in_background(self._beat)
+            threads.start("waiting for other nodes", self._accept, server)
+        threads.start("keeping its link to other nodes alive", self._keep_alive)
 
     def offer(self, name: str, value: Any = None) -> None:
         if self._node:
@@ -66,7 +60,7 @@ class PeerLink:
             self._collect(0, name, value)
 
     def agreed(self, name: str) -> list[Any]:
-        """Every node's offer, in order, or nothing yet."""
+        """Return every node's offer, in order, or an empty list while one is missing."""
         with self._lock:
             return self._agreed.get(name, [])
 
@@ -79,6 +73,10 @@ class PeerLink:
 
     def stop(self, ending: Ending) -> None:
         self._send({"type": "stop", "ending": ending})
+
+    def heard_at(self) -> float:
+        """Return when the peer that has been silent longest last spoke, or the time now if no peer has joined."""
+        return min(list(self._heard_at.values()), default=time.monotonic())
 
     def missing(self, name: str) -> str:
         """Say who has not made an offer."""
@@ -105,32 +103,40 @@ class PeerLink:
                 self._send({"type": "agreed", "name": name, "values": values})
                 self._agreed[name] = values
 
-    def _beat(self) -> None:
+    def _keep_alive(self) -> None:
         while True:
             time.sleep(min(self._plan.lost_after / 5, 5))
             for channel in list(self._peers.values()):
                 channel.send({"type": "beat"})
 
-    def _hold(self, peer: int, channel: Channel) -> None:
+    def _serve(self, peer: int, channel: Channel) -> None:
         """Serve an authenticated peer until it is lost."""
+        how = "closed its link"
+        try:
+            if not self._add_peer(peer, channel):  # a replaced pod: its generation is over
+                return self._stop.set("peer_lost", f"Node {peer} started a second time.", peer=peer)
+            while message := channel.receive():
+                self._heard_at[peer] = time.monotonic()
+                self._handle(peer, message)
+        except socket.timeout:
+            how = f"was silent for {self._plan.lost_after:g} s"
+        except OSError as error:
+            how = f"lost its link: {error}"
+        return self._stop.set("peer_lost", f"Node {peer} {how}.", peer=peer)
+
+    def _add_peer(self, peer: int, channel: Channel) -> bool:
         channel.socket.settimeout(self._plan.lost_after)
         channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with self._lock:
-            if peer in self._peers:  # a replaced pod: its generation is over
-                return self._stop.set("peer_lost", f"Node {peer} started a second time.", peer=peer)
+            if peer in self._peers:
+                return False
             if self._node or not self._peers:
-                self.own_address = network.plain(channel.socket.getsockname()[0])
+                self.own_address = network.unmapped(channel.socket.getsockname()[0])
                 self.leader_address = channel.socket.getpeername()[0] if self._node else self.own_address
-            self._peers[peer] = channel
+            self._peers[peer], self._heard_at[peer] = channel, time.monotonic()
             for earlier in self._sent:
                 channel.send(earlier)
-        try:
-            while message := channel.receive():
-                self._handle(peer, message)
-            how = "closed its link"
-        except socket.timeout:
-            how = f"was silent for {self._plan.lost_after:g} s"
-        return self._stop.set("peer_lost", f"Node {peer} {how}.", peer=peer)
+        return True
 
     def _handle(self, peer: int, message: dict[str, Any]) -> None:
         if message["type"] == "offer":
@@ -155,29 +161,37 @@ class PeerLink:
     def _accept(self, server: socket.socket) -> None:
         while True:
             try:
-                _in_background(self._admit, Channel(server.accept()[0]))
+                threads.start("talking to another node", self._admit, Channel(server.accept()[0]))
             except (OSError, RuntimeError):  # out of descriptors or threads, for now
                 time.sleep(REDIAL_INTERVAL)
 
     def _admit(self, channel: Channel) -> None:
-        with channel.socket, contextlib.suppress(OSError):
+        with channel.socket:
+            if (peer := self._authenticate(channel)) is not None:
+                self._serve(peer, channel)
+
+    def _authenticate(self, channel: Channel) -> int | None:
+        """Return the peer's index. Anything on the network may connect, and nothing that it sends may fail the job."""
+        with contextlib.suppress(OSError, RecursionError):
             channel.socket.settimeout(HANDSHAKE_TIMEOUT)
             hello, challenge = channel.receive() or {}, os.urandom(16).hex()
             channel.send({"challenge": challenge, "proof": self._sign("leader", hello.get("challenge"))})
             answer = channel.receive() or {}
             if self._is_signed(answer, f"node {answer.get('node')!a}", challenge):
-                self._hold(answer["node"], channel)
+                return int(answer["node"])
+        return None
 
     def _dial(self) -> None:
         """Try all of node 0's addresses at once, and keep the best that node 0 itself answers."""
         while not self._peers:
             answers: dict[str, tuple[Channel, str]] = {}
-            for address, attempt in [(a, _in_background(self._greet, a, answers)) for a in self._plan.leader]:
+            attempts = [threads.start("connecting to node 0", self._greet, a, answers) for a in self._plan.leader]
+            for address, attempt in zip(self._plan.leader, attempts):
                 attempt.join()
                 if address in answers:
                     channel, challenge = answers[address]
                     channel.send({"node": self._node, "proof": self._sign(f"node {self._node}", challenge)})
-                    return self._hold(0, channel)
+                    return self._serve(0, channel)
             time.sleep(REDIAL_INTERVAL)
         return None
 
@@ -189,7 +203,7 @@ class PeerLink:
             channel.send({"challenge": challenge})
             answer = channel.receive() or {}
             if not self._is_signed(answer, "leader", challenge):
-                raise OSError("something else answers there")
+                raise OSError("another program answers there")
             answers[address] = channel, answer["challenge"]
-        except OSError as error:
+        except (OSError, UnicodeError, RecursionError) as error:
             self._dial_errors[address] = str(error)

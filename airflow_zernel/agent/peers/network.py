@@ -1,4 +1,4 @@
-"""This machine's addresses and ports. Its own name is no guide: on a stock Debian host that resolves to 127.0.1.1."""
+"""This machine's addresses and ports. Its host name does not help: on Debian, that resolves to 127.0.1.1."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ QUIET_PORTS = range(20000, 29000)
 
 
 def addresses(interface: str | None = None) -> list[str]:
-    """Where peers might reach this machine, fastest link first."""
+    """Return the addresses at which peers might reach this machine, with the fastest link first."""
     found = _interfaces_by_address()
     if interface:
         return [address for address in found if found[address] == interface]
@@ -30,8 +30,8 @@ def interface_of(address: str) -> str | None:
     return LOOPBACK if address.startswith("127.") or address == "::1" else _interfaces_by_address().get(address)
 
 
-def plain(address: str) -> str:
-    """A dual-stack socket shows an IPv4 address inside an IPv6 one."""
+def unmapped(address: str) -> str:
+    """Return the IPv4 address, if a dual-stack socket shows it inside an IPv6 address."""
     return address.rpartition(":")[2] if "." in address else address
 
 
@@ -45,7 +45,7 @@ def free_port() -> int:
     for port in random.sample(QUIET_PORTS, 100):
         with contextlib.suppress(OSError), listen(port):
             return port
-    raise OSError(f"no free port between {QUIET_PORTS.start} and {QUIET_PORTS.stop}: set master_port")
+    raise OSError(f"there is no free port between {QUIET_PORTS.start} and {QUIET_PORTS.stop}. Set master_port.")
 
 
 def _interfaces_by_address() -> dict[str, str]:

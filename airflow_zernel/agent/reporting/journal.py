@@ -1,105 +1,105 @@
-"""Everything that the agent reports: numbered lines and statuses, the whole log, and the verdict."""
+"""Everything that the agent reports: numbered lines and statuses, the log file, and the last status."""
 
 from __future__ import annotations
 
 import contextlib
 import json
+import math
 import os
 import sys
 import threading
-import time
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.agent import protocol
+from airflow_zernel.agent.reporting.logfile import LogFile
+from airflow_zernel.agent.reporting.status import MAX_STATUS_BYTES, StatusFiles, shorten
+from airflow_zernel.agent.reporting.warner import Warner
+from airflow_zernel.agent.reporting.writer import HUNG_AFTER, BackgroundWriter
 
 if TYPE_CHECKING:
     from airflow_zernel.agent.plan import Plan
-    from airflow_zernel.agent.protocol import Ending, Status
+    from airflow_zernel.agent.protocol import Status
     from airflow_zernel.agent.reporting.redaction import Redactor
 
-VERDICT_BYTES, SMALL_FIELD = 4000, 100
-RESERVE_BYTES = 512 * 1024
 # A reader that joins late, or after its log was rotated, is never further than this from a status.
-STATUS_BYTES = 1024 * 1024
+MAX_BYTES_BETWEEN_STATUSES = 1024 * 1024
+# After a success nobody waits for a stop, so a hung destination gets more seconds to come back.
+LOG_DIR_TIMEOUT, STDOUT_TIMEOUT = 15.0, 60.0
 
 
 class Journal:
-    """Writing never raises. A line that a full disk refuses still takes its number, so the gap is counted."""
+    """Sends a node's lines and statuses to its standard output and its files, in the background.
+
+    Writing never raises and never hangs. A line that cannot be written still takes its number, so the gap is counted.
+    """
 
     def __init__(self, plan: Plan, node: int, redactor: Redactor) -> None:
         self.redactor = redactor
+        self.files = StatusFiles(plan)
+        self.log_file: LogFile | None = None
+        self.warn = Warner(self.say)
+        self.line_count = 0
+        self.status: Status = {}  # the newest, as it was reported
         self._plan, self._node = plan, node
         self._lock = threading.RLock()
-        self._count = self._bytes_since_status = 0
-        self._torn = False
-        self._status: Status = {}
-        self._whole_log: BinaryIO | None = None
-        self._reserve = Path(plan.folder, "reserve")
-        self._kept = Path(plan.folder, "verdict.json")
+        self._bytes_since_status = 0
+        self._is_line_torn = False
+        self._stdout = BackgroundWriter("writing its output", self._write_stdout)
+        self._saver = BackgroundWriter("saving its status", lambda data: self.files.save(json.loads(data)))
 
-    def repeat_verdict(self) -> bool:
-        """Return whether an agent has run in this folder before, as in a container that was restarted alone."""
-        if not self._plan.verdict_file or not self._kept.exists():
-            return False
-        if status := json.loads(self._kept.read_bytes() or "{}"):
-            self._count = status["lines"]
-            self.report(status)
-        else:
-            self.report_own_failure("The node's container was killed, and restarted alone.")
-        return True
-
-    def report_own_failure(self, message: str, details: str = "") -> None:
-        tail = self.redactor.text(details).splitlines()
-        ending: Ending = {"reason": "agent_failed", "node": self._node, "peer": None, "message": message, "tail": tail}
-        self.report({"state": "failed", "node": self._node, "ending": ending})
-
-    def open(self) -> None:
-        """Open the whole log, and set disk space aside for the last status."""
-        Path(self._plan.folder).mkdir(parents=True, exist_ok=True)
-        if self._plan.verdict_file:
-            self._kept.touch()
-        if self._plan.status_file:
-            self._reserve.write_bytes(os.urandom(RESERVE_BYTES))
-        if self._plan.log_dir:
-            folder = Path(self._plan.log_dir, self._plan.job).expanduser()
-            folder.mkdir(parents=True, exist_ok=True)
-            self._whole_log = (folder / f"{self._plan.generation}-node-{self._node}.log").open("ab")
+    def open_log_file(self, log_dir: str) -> LogFile:
+        name = f"{self._plan.generation}-node-{self._node}.log"
+        self.log_file = LogFile(Path(log_dir, self._plan.job, name), self.say)
+        return self.log_file
 
     def say(self, text: str) -> None:
-        self.write(f"node {self._node}", self.redactor.text(text).splitlines())
+        """Add the agent's own words to the output."""
+        self._add(f"node {self._node}", self.redactor.text(text).splitlines())
 
     def write(self, tag: str, lines: list[str]) -> None:
-        if not lines:
-            return
-        with self._lock:
-            self._emit({"tag": tag, "lines": lines})
-            self._count += len(lines)
-            self._keep(tag, lines)
-            if self._status and self._bytes_since_status > STATUS_BYTES:
-                self._emit_status()
+        """Add a process's output. It waits for a destination that is slow, but not for one that hangs."""
+        self._stdout.wait_for_room()
+        if self.log_file:
+            self.log_file.wait_for_room()
+        self._add(tag, lines)
 
     def report(self, status: Status) -> None:
         with self._lock:
-            ended = status["state"] in protocol.ENDED
-            self._status = {**status, "lines": self._count}
-            for key in ("ending", "result", "metrics", "checkpoint", "resumed_from", "stacks", "urls"):
-                self._status.update(self._redacted(status, key))
-            with contextlib.suppress(OSError):
-                if ended:
-                    self._reserve.unlink()
+            self._save(self.make_safe(status))
             self._emit_status()
-            with contextlib.suppress(OSError):
-                if self._plan.status_file:
-                    Path(self._plan.status_file + ".new").write_bytes(_encode(self._status))
-                    os.replace(self._plan.status_file + ".new", self._plan.status_file)
-                if self._plan.verdict_file and ended:
-                    Path(self._plan.verdict_file).write_bytes(shorten(self._status))
-                    self._kept.with_suffix(".new").write_bytes(_encode(self._status))
-                    self._kept.with_suffix(".new").replace(self._kept)
+
+    def close(self, status: Status) -> None:
+        """Report the last status, and wait for the destinations. The watchdog ends this wait when the job must stop."""
+        has_succeeded = status["state"] == "succeeded"
+        status = self.make_safe(status)
+        if self.log_file:
+            self.log_file.close(LOG_DIR_TIMEOUT if has_succeeded else HUNG_AFTER)
+        with self._lock:
+            self._save(status)
+        self._saver.flush()  # first, since it frees the reserved space on a full disk
+        with self._lock:
+            self._emit_status(force=True)
+        self._stdout.flush(STDOUT_TIMEOUT if has_succeeded else HUNG_AFTER)
+        self._saver.flush(math.inf)
+
+    def flush(self) -> None:
+        self._stdout.flush()
+
+    def make_safe(self, status: Status) -> Status:
+        """Return the status with its secrets hidden, and within its size limit."""
+        safe: Status = {**status, "lines": self.line_count}
+        for key in ("ending", "result", "metrics", "checkpoint", "resumed_from", "stacks", "urls"):
+            safe.update(self._redacted(status, key))
+        short = shorten(safe, MAX_STATUS_BYTES - 100)  # a later count of lines may have more digits
+        if short.get("cut"):
+            left_out = ", ".join(sorted(set(safe) - set(short))) or "the ranks' last lines"
+            limit = f"{MAX_STATUS_BYTES >> 20} MiB"
+            self.warn.once("status", f"the node's status is larger than {limit}. This is left out: {left_out}.")
+        return short
 
     def _redacted(self, status: Any, key: str) -> Any:
-        """Only what came from the script is redacted, so that no secret can spoil one of the protocol's words."""
+        """Only what came from the script is redacted, so that no secret can damage one of the protocol's words."""
         if key not in status:
             return {}
         if key == "ending":
@@ -109,58 +109,37 @@ class Journal:
         return {key: self.redactor.data(status[key])}
 
     def _redacted_path(self, path: str) -> str:
-        """`checkpoint_dir` is no secret, though it may hold a word that is one, such as a login."""
+        """`checkpoint_dir` is not secret, though it may contain a word that is, such as a login."""
         folder = os.path.expanduser(self._plan.checkpoint_dir or "")
         known = folder if path.startswith(folder) else ""
         return known + self.redactor.text(path[len(known) :])
 
-    def _emit_status(self) -> None:
-        self._emit({"status": self._status})
+    def _add(self, tag: str, lines: list[str]) -> None:
+        if not lines:
+            return
+        with self._lock:
+            event = protocol.encode_event(self.line_count, tag=tag, lines=lines)
+            self._stdout.put(event)
+            self._bytes_since_status += len(event)
+            self.line_count += len(lines)
+            if self.log_file:
+                self.log_file.append(tag, lines)
+            if self.status and self._bytes_since_status > MAX_BYTES_BETWEEN_STATUSES:
+                self._emit_status()
+
+    def _save(self, status: Status) -> None:
+        self.status = {**status, "lines": self.line_count}
+        self._saver.replace(protocol.encode(self.status))
+
+    def _emit_status(self, *, force: bool = False) -> None:
+        self._stdout.put(protocol.encode_event(self.line_count, status=self.status), force=force)
         self._bytes_since_status = 0
 
-    def _emit(self, event: dict[str, Any]) -> None:
-        data = b"\n" * self._torn + _encode({"v": protocol.VERSION, "n": self._count, **event}) + b"\n"
-        self._bytes_since_status += len(data)
-        unsent = memoryview(data)
+    def _write_stdout(self, events: bytes) -> None:
+        data = b"\n" * self._is_line_torn + events
+        written, view = 0, memoryview(data)
         with contextlib.suppress(OSError):
-            while unsent:
-                unsent = unsent[os.write(sys.stdout.fileno(), unsent) :]
-        if len(unsent) < len(data):
-            self._torn = bool(unsent)
-
-    def _keep(self, tag: str, lines: list[str]) -> None:
-        if not self._whole_log:
-            return
-        prefix = f"{time.strftime('%Y-%m-%dT%H:%M:%SZ', time.gmtime())} [{tag}] "
-        try:
-            self._whole_log.write("".join(f"{prefix}{line}\n" for line in lines).encode(errors="replace"))
-            self._whole_log.flush()
-        except OSError as error:
-            self._whole_log = None
-            self.say(f"The whole log in log_dir ends here: {error}")
-
-
-def _encode(value: Any) -> bytes:
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":")).encode(errors="replace")
-
-
-def shorten(status: Status) -> bytes:
-    """Fit a status into a pod's termination message. The first failure's last lines are the last thing to go."""
-    short: dict[str, Any] = dict(status)
-    for lines in (12, 4, 1, 0):
-        if len(_encode(short)) <= VERDICT_BYTES:
-            break
-        short["cut"] = True
-        if exits := status.get("exits"):
-            short["exits"] = [{**exits[0], "tail": _last(exits[0]["tail"], lines)}]
-        if ending := status.get("ending"):
-            tail = [] if exits and ending["reason"] == "rank_failed" else _last(ending["tail"], lines)
-            short["ending"] = {**ending, "message": ending["message"][:300], "tail": tail}
-        bulky = sorted(set(short) - {"state", "ending", "exits"}, key=lambda key: len(_encode(short[key])))
-        while len(_encode(short)) > VERDICT_BYTES and len(_encode(short[bulky[-1]])) > SMALL_FIELD:
-            del short[bulky.pop()]
-    return _encode(short)
-
-
-def _last(tail: list[str], lines: int) -> list[str]:
-    return [line[:200] for line in tail[len(tail) - min(lines, len(tail)) :]]
+            while written < len(data):
+                written += os.write(sys.stdout.fileno(), view[written:])
+        if written:
+            self._is_line_torn = not data.endswith(b"\n", 0, written)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import codecs
 import os
 import select
-import threading
 import time
 from collections import deque
 from typing import TYPE_CHECKING
+
+from airflow_zernel.agent import threads
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -23,6 +24,8 @@ TAIL_LINES, TAIL_WIDTH, TAIL_CHARACTERS = 200, 1000, 16_000  # a chain of traceb
 
 
 class LineSplitter:
+    """Splits one stream into lines, hides secrets in them, and keeps only some frames of a progress bar."""
+
     def __init__(self, redactor: Redactor) -> None:
         self._redactor = redactor
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
@@ -48,7 +51,7 @@ class LineSplitter:
         return [line[at : at + MAX_LINE_LENGTH] for line in lines for at in range(0, len(line) or 1, MAX_LINE_LENGTH)]
 
     def _thin(self, line: str, now: float) -> list[str]:
-        """What a terminal would end up showing, after an occasional frame of what it drew over."""
+        """Return what a terminal would show in the end, and now and then one of the frames that it drew over."""
         overdrawn, _, shown = line.rpartition("\r")
         frame = overdrawn.rstrip().rpartition("\r")[2]
         self.frame = frame or self.frame
@@ -61,13 +64,12 @@ class LineSplitter:
 class OutputReader:
     """Copies a pipe into the journal until every writer has closed it, and remembers the last lines."""
 
-    def __init__(self, pipe: int, tag: str, journal: Journal, saw: Callable[[list[str]], None] | None = None) -> None:
+    def __init__(self, pipe: int, tag: str, journal: Journal, on_lines: Callable[[list[str]], None]) -> None:
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._pending = select.poll()
         self._pending.register(pipe, select.POLLIN)
         self._is_copying = False
-        self._thread = threading.Thread(target=self._copy, args=(pipe, tag, journal, saw), daemon=True)
-        self._thread.start()
+        self._thread = threads.start(f"reading the output of {tag}", self._copy, pipe, tag, journal, on_lines)
 
     def tail(self) -> list[str]:
         lines = [line[:TAIL_WIDTH] for line in self._tail.copy()]
@@ -76,16 +78,16 @@ class OutputReader:
         return lines
 
     def catch_up(self, timeout: float = 2) -> None:
-        """Wait for what has been written so far. Only one thread at a time may."""
+        """Wait for what has been written so far. Only one thread at a time may call it."""
         limit = time.monotonic() + timeout
         while self._thread.is_alive() and (self._pending.poll(0) or self._is_copying) and time.monotonic() < limit:
             time.sleep(0.005)
 
     def drain(self, timeout: float = 10) -> None:
-        """Wait for the rest. A writer that is still alive would keep the pipe open for ever, hence the limit."""
+        """Wait for the rest. A writer that is still alive would keep the pipe open, so there is a timeout."""
         self._thread.join(timeout)
 
-    def _copy(self, pipe: int, tag: str, journal: Journal, saw: Callable[[list[str]], None] | None) -> None:
+    def _copy(self, pipe: int, tag: str, journal: Journal, on_lines: Callable[[list[str]], None]) -> None:
         splitter = LineSplitter(journal.redactor)
         readable = select.poll()
         readable.register(pipe, select.POLLIN)
@@ -97,8 +99,9 @@ class OutputReader:
             lines = splitter.feed(data, time.monotonic())
             journal.write(tag, lines)
             self._tail.extend(lines)
-            if saw and data:
-                saw([splitter.frame, *lines] if splitter.frame else lines)
+            if data:
+                with journal.warn.on_error("looking for metrics in the output"):
+                    on_lines([splitter.frame, *lines] if splitter.frame else lines)
             self._is_copying = False
             if not data:
                 return os.close(pipe)

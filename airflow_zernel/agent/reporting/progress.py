@@ -7,68 +7,72 @@ import re
 import threading
 from typing import TYPE_CHECKING, Any
 
-from airflow_zernel.agent.reporting import reading
+from airflow_zernel.agent.reporting import parsing
+from airflow_zernel.agent.reporting.patterns import MAX_CPU_SECONDS, Patterns
+from airflow_zernel.agent.reporting.status import MAX_VALUE_DEPTH, is_too_deep
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
-    from airflow_zernel.agent.ending import StopSignal
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.protocol import Status
+    from airflow_zernel.agent.reporting.patterns import InMainThread
+    from airflow_zernel.agent.reporting.warner import Warner
+    from airflow_zernel.agent.stop_signal import StopSignal
 
-MAX_METRICS, MAX_METRIC_LENGTH = 200, 1000
+MAX_METRICS, MAX_METRIC_LENGTH = 200, 1000  # the length is in characters, of a name and of a value
 LOSS = re.compile(r"(?i)((train|training|total|lm)[\W_])*loss([\W_](train|step))?")
-# Mixed precision can overflow for a step or two and recover.
+# Mixed precision can overflow for a step or two, and then recover.
 MAX_NAN_REPORTS = 3
 
 
 class Progress:
-    def __init__(self, plan: Plan, stop: StopSignal, say: Callable[[str], None]) -> None:
-        self._plan, self._stop, self._say = plan, stop, say
-        # Now, since the node's Python may be too old for one, and an error in a reader's thread would hang its rank.
-        self._patterns = {name: re.compile(pattern) for name, pattern in plan.metric_patterns.items()}
+    """The newest step, metrics and dashboard addresses of this node's ranks. It also notices a loss that diverges."""
+
+    def __init__(self, plan: Plan, stop: StopSignal, warn: Warner, in_main_thread: InMainThread) -> None:
+        self._plan, self._stop, self._warn = plan, stop, warn
+        self._patterns = Patterns(plan.metric_patterns, in_main_thread, self._forget_slow_pattern)
         self._lock = threading.Lock()
-        self._parsers: dict[int, reading.MetricParser] = {}
+        self._parsers: dict[int, parsing.TrainerParser] = {}
         self._steps: dict[int, int] = {}  # by rank
-        self._moves = self._prints = 0
+        self._step_count = self._output_count = 0
+        self._has_lost_steps = False
         self._metrics: dict[str, tuple[int, Any]] = {}  # the lowest rank that reports each, and its last value
-        self._nans: dict[tuple[int, str], set[object]] = {}  # the reports in a row in which a rank's loss was no number
+        self._nans: dict[tuple[int, str], set[object]] = {}  # the reports in a row in which a rank's loss was NaN
         self._urls: dict[str, str] = {}
-        self._said: set[str] = set()
 
     @property
     def activity(self) -> list[int]:
-        """How often a step has been taken, and how often anything has been said."""
+        """How many times a rank has taken a step, and how many times one has printed or reported anything."""
         with self._lock:
-            return [self._moves + sum(reader.evaluated for reader in self._parsers.values()), self._prints]
+            return [self._step_count + sum(parser.evaluated for parser in self._parsers.values()), self._output_count]
 
-    def saw(self, rank: int | None, lines: list[str]) -> None:
-        """A rank printed something."""
+    def read_output(self, rank: int | None, lines: list[str]) -> None:
         rank = rank or 0
         with self._lock:
-            self._prints += 1
+            self._output_count += 1
+            self._step_count += self._has_lost_steps  # or stall_timeout would end a healthy job
             if rank not in self._parsers:
-                self._parsers[rank] = reading.MetricParser(self._patterns)
-        reader = self._parsers[rank]
-        self.saw_setup(lines)
-        for line in lines:
-            if values := reader.read(line):
-                self._take(rank, values.pop("step", None), values)
-        for name, text in reader.misread.items():
-            self._warn(name, f"metric_patterns[{name!r}] caught {text[:80]!r}, which is not a number.")
+                self._parsers[rank] = parsing.TrainerParser(reads_bars="step" not in self._plan.metric_patterns)
+        self.read_urls(lines)
+        lines = [parsing.without_colour(line) for line in lines]
+        for line, matches in zip(lines, self._patterns.search(lines)):
+            values = self._parsers[rank].read(line)
+            if matches:
+                values.update(self._numbers(matches))
+            if values:
+                self._update(rank, values.pop("step", None), values)
 
-    def saw_setup(self, lines: list[str]) -> None:
+    def read_urls(self, lines: list[str]) -> None:
         for line in lines:
-            if found := reading.dashboards(line):
+            if found := parsing.dashboards(line):
                 self._urls = {**found, **self._urls}
 
-    def told(self, message: dict[str, Any]) -> None:
+    def add_report(self, message: dict[str, Any]) -> None:
         """A script called `training.report`."""
-        self._prints += 1
-        self._take(message["rank"], message["step"], message["metrics"])
+        self._output_count += 1
+        self._update(message["rank"], message["step"], message["metrics"])
 
-    def conclude(self) -> None:
-        """A loss that ends as NaN has stayed so, however few reports there were."""
+    def check_last_loss(self) -> None:
+        """A loss that is NaN when the job ends has diverged, however few reports there were."""
         for rank, name in list(self._nans):
             self._diverge(rank, name)
 
@@ -81,18 +85,55 @@ class Progress:
                 status["urls"] = self._urls
             return status
 
-    def _take(self, rank: int, step: Any, metrics: dict[str, Any]) -> None:
+    def _numbers(self, matches: dict[str, re.Match[str]]) -> dict[str, float]:
+        values = {}
+        for name, match in matches.items():
+            if match[1] is None:
+                continue
+            if (value := parsing.number(match[1])) is None:
+                text = f"metric_patterns[{name!r}] matched {match[1][:80]!r}, which is not a number."
+                self._warn.once(f"not a number {name}", text)
+            else:
+                values[name] = value
+        return values
+
+    def _forget_slow_pattern(self, name: str) -> None:
+        """Its last value goes too, since it would look like the newest."""
+        with self._lock:
+            self._metrics.pop(name, None)
+            self._nans = {key: reports for key, reports in self._nans.items() if key[1] != name}
+            if name == "step":
+                self._steps, self._has_lost_steps = {}, True
+        self._warn.once(
+            f"slow {name}",
+            f"metric_patterns[{name!r}] is switched off, because it took more than {MAX_CPU_SECONDS:g} s on a few "
+            "lines of output. Simplify it: a repeat inside a repeat, such as (\\w+ ?)+, is the usual cause.",
+        )
+
+    def _update(self, rank: int, step: Any, metrics: dict[str, Any]) -> None:
         with self._lock:
             step = int(step) if isinstance(step, (int, float)) and abs(step) < 2**63 else None
             if step is not None and step != self._steps.get(rank):
                 self._steps[rank] = step
-                self._moves += 1
+                self._step_count += 1
             for name, value in metrics.items():
-                known = self._metrics.get(name)
-                if rank <= known[0] if known else len(self._metrics) < MAX_METRICS:
-                    self._metrics[name] = rank, value if len(repr(value)) <= MAX_METRIC_LENGTH else "(too long)"
+                if name not in self._metrics or rank <= self._metrics[name][0]:
+                    self._set_metric(rank, name, value)
         for name in filter(LOSS.fullmatch, metrics):
             self._watch_loss(rank, name, metrics[name], step)
+
+    def _set_metric(self, rank: int, name: str, value: Any) -> None:
+        if name not in self._metrics and len(self._metrics) >= MAX_METRICS:
+            problem = f"a node reports at most {MAX_METRICS} metrics"
+        elif isinstance(value, (list, dict)) and is_too_deep(value):
+            problem = f"it is nested more than {MAX_VALUE_DEPTH} levels deep"
+        elif max(len(name), len(repr(value))) > MAX_METRIC_LENGTH:
+            problem = f"it is longer than {MAX_METRIC_LENGTH:,} characters"
+        else:
+            self._metrics[name] = rank, value
+            return
+        self._metrics.pop(name, None)  # an earlier value would look like the newest
+        self._warn.once(problem, f"the metric {name[:80]!r} is left out, because {problem}. Others like it are too.")
 
     def _watch_loss(self, rank: int, name: str, value: Any, step: int | None) -> None:
         if not isinstance(value, float) or math.isfinite(value):
@@ -110,9 +151,4 @@ class Progress:
         if self._plan.stop_on_nan:
             self._stop.set("diverged", message, rank=rank)
         else:
-            self._warn("", f"{message} Set stop_on_nan=True to have such a job stopped.")
-
-    def _warn(self, topic: str, text: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            self._say(f"WARNING: {text}")
+            self._warn.once("diverged", f"{message} Set stop_on_nan=True to stop such a job.")

@@ -6,10 +6,12 @@ import json
 from typing import Any
 
 MASK = "***"
-MIN_PIECE = 8  # a shorter line of a many-line secret, such as "}", is no secret by itself
+MIN_PIECE = 8  # a shorter line of a many-line secret, such as "}", is not secret by itself
 
 
 class Redactor:
+    """Replaces each secret with a mask, in text and in JSON values."""
+
     def __init__(self, secrets: list[str]) -> None:
         spellings = {spelling for secret in secrets for spelling in _spellings(secret) if spelling}
         self._spellings = sorted(spellings, key=len, reverse=True)
@@ -31,7 +33,7 @@ class Redactor:
 
 
 def _spellings(secret: str) -> list[str]:
-    """The secret as `print`, `repr`, JSON and a shell's `set` show it. OutputReader is redacted line by line."""
+    """Return the secret as `print`, `repr`, JSON and a shell's `set` show it. OutputReader is redacted line by line."""
     secret = secret.strip()
     lines = [line.strip() for line in secret.splitlines()]
     pieces = [line for line in lines if len(lines) == 1 or len(line) >= MIN_PIECE]

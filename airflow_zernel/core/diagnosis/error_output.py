@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from airflow_zernel.agent.reporting.reading import COLOUR
+from airflow_zernel.agent.reporting.parsing import COLOUR
 from airflow_zernel.core.diagnosis.matching import Match, Matcher
 from airflow_zernel.core.signatures import Signature
 from airflow_zernel.core.spec import Cause

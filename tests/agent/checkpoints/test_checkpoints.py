@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from airflow_zernel.agent.checkpoints.declarations import declare
-from airflow_zernel.agent.checkpoints.shelf import CheckpointDir
+from airflow_zernel.agent.checkpoints.directory import CheckpointDir
 from tests.support import workspace
 from tests.support.commands import run_command
 
@@ -132,15 +132,15 @@ def test_a_power_cut_that_spared_the_trainer_s_state_but_not_its_weights_is_noti
     assert folder.put("checkpoint-20/global_step20/mp_rank_00_model_states.pt", "cut.pt").choice == "checkpoint-10"
 
 
-def test_a_spare_is_whole_or_is_not_there(folder):
-    spares, file = folder.put("last.pt").directory.backups, folder.path / "last.pt"
-    assert not spares.keep(file, has_time=lambda: False)
-    assert not spares.has(file)
-    assert spares.keep(file, has_time=lambda: True)
-    assert spares.has(file)
+def test_a_backup_is_whole_or_is_not_there(folder):
+    backups, file = folder.put("last.pt").directory.backups, folder.path / "last.pt"
+    assert not backups.make(file, may_continue=lambda: False)
+    assert not backups.has(file)
+    assert backups.make(file, may_continue=lambda: True)
+    assert backups.has(file)
     (copy,) = (folder.path / ".zernel/spares").iterdir()
     os.truncate(copy, 1000)
-    assert not spares.has(file)
+    assert not backups.has(file)
 
 
 def test_a_distributed_checkpoint_is_whole_once_its_metadata_follows_its_shards(folder):

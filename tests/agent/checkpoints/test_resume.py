@@ -21,7 +21,7 @@ PRELUDE = """
             archive.writestr(zipfile.ZipInfo("a/data.pkl"), b"N.")  # undated, so equal on every node
             archive.writestr(zipfile.ZipInfo("a/step"), str(step))
 
-    def spares():
+    def backups():
         return glob.glob(f"{folder}/.zernel/spares/*")
 
     def break_down():
@@ -70,7 +70,7 @@ def test_a_file_that_was_being_overwritten_is_put_back(start, tmp_path, name, sa
             assert int(zipfile.ZipFile(training.resume_from()).read("a/step")) > 0
             sys.exit()
         step = 0
-        while not spares():
+        while not backups():
             if (step := step + 1) <= {saves}:
                 save("{name}", step)
             time.sleep(0.3)
@@ -90,12 +90,12 @@ def test_no_copy_is_kept_of_a_file_that_is_replaced_whole_or_was_deleted(start):
             while not condition():
                 time.sleep(0.05)
 
-        assert not spares()
-        save("last.pt"), until(spares)
+        assert not backups()
+        save("last.pt"), until(backups)
         if not restart:
             os.unlink(f"{folder}/last.pt")
             break_down()
-        save("last.tmp"), os.replace(f"{folder}/last.tmp", f"{folder}/last.pt"), until(lambda: not spares())
+        save("last.tmp"), os.replace(f"{folder}/last.tmp", f"{folder}/last.pt"), until(lambda: not backups())
         """
     assert start(source).value["restarts"] == 1
 
@@ -153,13 +153,13 @@ def test_a_job_that_saves_on_sigterm_and_exits_0_is_resumed_and_not_a_success(st
         """
     task = start(source, nodes=2, max_restarts=0, env={"SAVING": "2"})
     task.wait_for_log("] training", count=2)
-    agents(site)[-1].terminate()
+    agent_processes(site)[-1].terminate()
     assert beginnings(task)[-2:] == ["evicted.pt as told"] * 2
     assert task.value["restarts"] == 1
     assert "after preempted" in task.log
 
 
-def agents(site):
+def agent_processes(site):
     running = psutil.process_iter(["cmdline"])
     return [
         each for each in running if "run" in (words := each.info["cmdline"] or []) and str(site.state_dir) in words[-1]

@@ -5,9 +5,9 @@ import socket
 import pytest
 
 from airflow_zernel.agent.channel import Channel
-from airflow_zernel.agent.ending import StopSignal
 from airflow_zernel.agent.peers.link import PeerLink
 from airflow_zernel.agent.plan import Plan
+from airflow_zernel.agent.stop_signal import StopSignal
 from tests.support.waiting import wait_until
 
 

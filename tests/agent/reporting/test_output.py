@@ -4,9 +4,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from airflow_zernel.agent.reporting.journal import VERDICT_BYTES, shorten
+from airflow_zernel.agent.protocol import encode
 from airflow_zernel.agent.reporting.output import MAX_LINE_LENGTH, LineSplitter
 from airflow_zernel.agent.reporting.redaction import Redactor
+from airflow_zernel.agent.reporting.status import MAX_VERDICT_BYTES, shorten
 
 
 def split(*reads, secrets=(), seconds_apart=0):
@@ -54,8 +55,9 @@ def test_a_secret_is_hidden_wherever_a_long_line_is_cut(offset):
 
 def test_a_verdict_fits_a_termination_message_and_keeps_the_last_line():
     exits = [{"rank": rank, "code": 1, "told": False, "tail": ["x" * 500] * 59 + ["ValueError"]} for rank in range(8)]
-    verdict = shorten({"state": "failed", "lines": 7, "exits": exits, "metrics": {"é" * 3000: 1}})
-    assert len(verdict) <= VERDICT_BYTES
+    status = {"state": "failed", "lines": 7, "exits": exits, "metrics": {"é" * 3000: 1}}
+    verdict = encode(shorten(status, MAX_VERDICT_BYTES))
+    assert len(verdict) <= MAX_VERDICT_BYTES
     short = json.loads(verdict)
     assert (short["state"], short["cut"], short["lines"]) == ("failed", True, 7)
     assert short["exits"][0]["tail"][-1] == "ValueError"

@@ -5,9 +5,10 @@ import re
 
 import pytest
 
-from airflow_zernel.agent.ending import StopSignal
 from airflow_zernel.agent.plan import Plan
 from airflow_zernel.agent.reporting.progress import Progress
+from airflow_zernel.agent.reporting.warner import Warner
+from airflow_zernel.agent.stop_signal import StopSignal
 from tests.support.waiting import holds_for, wait_until
 
 TWO = {"nodes": 2, "launcher": "direct"}
@@ -17,8 +18,8 @@ STALL_TIMEOUTS = (3, 15, 75)
 
 def watch(lines, **plan):
     stop, said = StopSignal(0), []
-    progress = Progress(Plan(job="job", **plan), stop, said.append)
-    progress.saw(0, lines)
+    progress = Progress(Plan(job="job", **plan), stop, Warner(said.append), lambda work: work())
+    progress.read_output(0, lines)
     return progress, stop, said
 
 
@@ -44,7 +45,17 @@ def test_a_pattern_that_catches_no_number_is_pointed_out_once():
         ["loss tensor(0.5)", "loss \x1b[1m0.25\x1b[0m", "loss x"], metric_patterns={"a": r"s (\S+)"}
     )
     assert progress.status()["metrics"] == {"a": 0.25}
-    assert said == ["WARNING: metric_patterns['a'] caught 'tensor(0.5)', which is not a number."]
+    assert said == ["WARNING: metric_patterns['a'] matched 'tensor(0.5)', which is not a number."]
+
+
+def test_output_counts_as_progress_once_a_slow_step_pattern_is_switched_off():
+    progress, _, said = watch(["a step 1"], metric_patterns={"step": r"(?:\w+ ?)+step (\d+)"})
+    progress.read_output(0, ["Loading checkpoint shards from the pretrained model directory, please wait"])
+    steps = progress.activity[0]
+    progress.read_output(0, ["a step 2"])
+    assert progress.activity[0] > steps
+    assert "step" not in progress.status()
+    assert "metric_patterns['step'] is switched off" in said[0]
 
 
 def test_dashboards_are_noted():
@@ -75,7 +86,7 @@ def test_only_a_training_loss_that_stays_no_number_has_diverged(name, values, di
     progress, stop, _ = watch([], stop_on_nan=True)
     for step, value in enumerate(values):
         for _ in range(3):
-            progress.told({"rank": 1, "step": step, "metrics": {name: value}})
+            progress.add_report({"rank": 1, "step": step, "metrics": {name: value}})
     assert bool(stop.ending) == diverges
 
 

@@ -98,10 +98,13 @@ def test_a_lease_lasts_as_long_as_the_last_rank_even_without_the_agent(smi, loca
     local.close()  # so that nothing but the node itself holds the lease, or clears up
     folder = folder_of(state, record)
     agent = agent_of(folder)
-    (shim,) = agent.children()
-    shim.send_signal(signal.SIGSTOP)
+    (supervisor,) = agent.children()
+    (shim,) = supervisor.children()
+    for process in (shim, supervisor):
+        process.send_signal(signal.SIGSTOP)
+        wait_until(lambda process=process: process.status() == "stopped", "it to stop")
     agent.kill()
-    wait_until(lambda: agent.pid not in [process.pid for process in processes_of(folder)], "the agent to go")
+    wait_until(lambda: not {agent, supervisor} & set(processes_of(folder)), "the agent to go")
     holds_for(lambda: rival.place(waiting) is None, "the cards are leased", seconds=1)
 
     with contextlib.suppress(psutil.NoSuchProcess):

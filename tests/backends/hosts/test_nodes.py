@@ -29,7 +29,9 @@ def processes_of(folder):
 
 
 def agent_of(folder):
-    return next(process for process in processes_of(folder) if "run" in process.info["cmdline"])
+    """The agent's first process, which is the watchdog. The supervisor is its child."""
+    both = [process for process in processes_of(folder) if "run" in process.info["cmdline"]]
+    return next(process for process in both if process.parent() not in both)
 
 
 def test_two_workers_that_start_one_job_at_once_start_it_once(local, drive, state, tmp_path):

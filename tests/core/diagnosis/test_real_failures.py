@@ -92,7 +92,7 @@ def test_a_site_s_signature_heals_a_failure_of_its_own(runner, site, monkeypatch
     task = runner.run(source, launcher="direct", max_restarts=1, **site.arguments())
     assert task.value["restarts"] == 1
     assert "Ask the storage team." in task.log
-    assert "starting over from the beginning: no checkpoint_dir" in task.log
+    assert "starting over from the beginning: checkpoint_dir is not set" in task.log
 
 
 def stand_in_launcher(runner, after):

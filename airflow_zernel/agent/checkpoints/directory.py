@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from airflow_zernel.agent.checkpoints import declarations, layouts
+from airflow_zernel.agent.checkpoints.backups import Backups
 from airflow_zernel.agent.checkpoints.layouts import Checkpoint
-from airflow_zernel.agent.checkpoints.spares import Backups
 
 if TYPE_CHECKING:
     from airflow_zernel.agent.checkpoints.declarations import Declaration
@@ -21,6 +21,8 @@ BEST = re.compile(r"(?i)(?<![a-z])best")
 
 
 class CheckpointDir:
+    """One node's view of `checkpoint_dir`. Every method reads or writes the disk."""
+
     def __init__(self, folder: str, node: int) -> None:
         self.folder = Path(folder)
         self._notes = self.folder / ".zernel"
@@ -29,7 +31,7 @@ class CheckpointDir:
         self.backups = Backups(self._notes / "spares")
 
     def checkpoints(self, since: int = 0) -> list[Checkpoint]:
-        """Those written after `since`, whole or not, in the order in which to try them.
+        """Return those written after `since`, whole or not, in the order in which to try them.
 
         A script that declares its checkpoints knows best: a newer file may be one of several that belong together.
         And a file that is called "best" often holds the weights alone.
@@ -43,7 +45,7 @@ class CheckpointDir:
         return list(unique.values())
 
     def declarations(self) -> list[Declaration]:
-        """The newest first, and those of a lower node before all of a higher one's."""
+        """Return what the scripts have declared: node 0's before node 1's, and each node's newest first."""
         files = sorted(self._notes.glob("declared-*.json"), key=lambda file: _natural(file.name))
         return [declaration for file in files for declaration in _read(file)]
 
@@ -59,17 +61,17 @@ class CheckpointDir:
         return not any(path.is_file() for path in paths)
 
     def finished_at(self) -> int:
-        """When training last succeeded here, by the same clock as dates the checkpoints."""
+        """Return when training last succeeded here, by the file system's clock, which also dates the checkpoints."""
         return self._finished.stat().st_mtime_ns if self._finished.exists() else 0
 
-    def finish(self) -> None:
+    def mark_finished(self) -> None:
         self._notes.mkdir(exist_ok=True)
         self._finished.write_text('Training succeeded here. resume="auto" ignores checkpoints older than this file.\n')
         self.backups.clear()
 
 
 def fingerprint(path: Path) -> str:
-    """Equal on two disks only for checkpoints of the same step."""
+    """Return a text that is equal on two disks only for checkpoints of the same step."""
     if layouts.TRAINER_FOLDER.fullmatch(path.name):
         return path.name
     digest = hashlib.sha256()
@@ -81,7 +83,7 @@ def fingerprint(path: Path) -> str:
 
 
 def _as_checkpoint(declaration: Declaration) -> Checkpoint:
-    """One that has been overwritten since it was declared is judged by its layout, if it has one."""
+    """A checkpoint that has been overwritten since it was declared is judged by its layout, if it has one."""
     path = Path(declaration["path"])
     if declarations.is_url(declaration["path"]) or not path.exists():
         return Checkpoint(path, 0, lambda _: False)

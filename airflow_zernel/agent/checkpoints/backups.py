@@ -1,4 +1,4 @@
-"""A script that overwrites its only checkpoint has none while it saves. A spare copy covers that moment."""
+"""A script that overwrites its only checkpoint has none while it saves. A backup covers that moment."""
 
 from __future__ import annotations
 
@@ -14,29 +14,31 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 BLOCK = 8 * 2**20
-ROOM_FACTOR = 3  # for the new copy beside the old one, and so as not to be what fills the disk
+ROOM_FACTOR = 3  # for the new copy beside the old one, and so that a backup never fills the disk
 
 
 class Backups:
+    """Copies of the checkpoint files that a script overwrites in place."""
+
     def __init__(self, folder: Path) -> None:
         self._folder, self._draft = folder, folder / ".draft"
 
     def has(self, file: Path) -> bool:
-        """A power cut can damage the copy too."""
+        """Return whether the file has a whole backup. A power cut can damage the backup too."""
         return _is_whole(self._backup_of(file))
 
-    def keep(self, file: Path, has_time: Callable[[], bool]) -> bool:
-        """Return False if it broke off for want of time. A large copy takes minutes."""
+    def make(self, file: Path, may_continue: Callable[[], bool]) -> bool:
+        """Return False if `may_continue` interrupted the copy. A large copy takes minutes."""
         before = file.stat()
         if not layouts.recognise(file):  # nobody could tell later whether it or its copy is whole
             return True
         if shutil.disk_usage(file).free < ROOM_FACTOR * before.st_size:
-            raise OSError("the disk has too little room")
+            raise OSError("the disk has too little free space")
         self._folder.mkdir(parents=True, exist_ok=True)
         try:
             with file.open("rb") as source, self._draft.open("wb") as copy:
                 while block := source.read(BLOCK):
-                    if not has_time():
+                    if not may_continue():
                         return False
                     copy.write(block)
             if file.stat().st_mtime_ns == before.st_mtime_ns and _is_whole(self._draft):
@@ -46,7 +48,7 @@ class Backups:
         return True
 
     def restore(self, file: Path) -> None:
-        """In place, since the script may look for the file by itself. What was there is kept, in case we misjudge."""
+        """Restore in place, since the script may look for the file itself. The replaced content is kept too."""
         shutil.copyfile(file, self._folder / f".half-written-{file.name}")
         shutil.copyfile(self._backup_of(file), file)
 
@@ -54,9 +56,9 @@ class Backups:
         self._backup_of(file).unlink(missing_ok=True)
 
     def drop_all_but(self, files: Iterable[Path]) -> None:
-        """Whoever deletes a checkpoint does not want it back."""
-        for spare in set(self._folder.glob("[!.]*")) - set(map(self._backup_of, files)):
-            spare.unlink()
+        """Delete the backups of all other files. Whoever deletes a checkpoint does not want it back."""
+        for backup in set(self._folder.glob("[!.]*")) - set(map(self._backup_of, files)):
+            backup.unlink()
 
     def clear(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -26,39 +26,35 @@ def number(text: str) -> float | None:
     return None
 
 
+def without_colour(line: str) -> str:
+    return COLOUR.sub("", line) if "\x1b" in line else line
+
+
 def dashboards(line: str) -> dict[str, str]:
     if "://" not in line:
         return {}
-    line = COLOUR.sub("", line)
+    line = without_colour(line)
     return {name: match[1] for name, pattern in DASHBOARDS.items() if (match := pattern.search(line))}
 
 
-class MetricParser:
-    """Of one rank's lines. The step comes among the metrics, as "step"."""
+class TrainerParser:
+    """Finds metrics in one rank's lines, as the Hugging Face Trainer prints them. The step is the metric "step"."""
 
-    def __init__(self, patterns: dict[str, re.Pattern[str]]) -> None:
-        self._patterns = patterns
-        self._bar: tuple[int, int] | None = None  # the place and the length of the last one drawn
+    def __init__(self, *, reads_bars: bool) -> None:
+        self._reads_bars = reads_bars
+        self._bar: tuple[int, int] | None = None  # the position and the length of the last progress bar
         self._steps: int | None = None  # the length of the Trainer's bar for training
-        self.evaluated = 0  # moves with the Trainer's other bars, during which the step stands still
-        self.misread: dict[str, str] = {}  # what a pattern caught in place of a number
+        self.evaluated = 0  # grows with the Trainer's other bars, during which the step stands still
 
     def read(self, line: str) -> dict[str, float]:
-        line = COLOUR.sub("", line) if "\x1b" in line else line
-        values = self._read_bar(line) if "%|" in line else {}
+        values = self._read_bar(line) if self._reads_bars and "%|" in line else {}
         if "{'" in line:
             values.update(self._read_trainer_log(line))
-        for name, pattern in self._patterns.items():
-            if (match := pattern.search(line)) and match[1] is not None:
-                if (value := number(match[1])) is None:
-                    self.misread.setdefault(name, match[1])
-                else:
-                    values[name] = value
         return values
 
     def _read_bar(self, line: str) -> dict[str, float]:
         match = BARE_BAR.match(line)
-        if not match or "step" in self._patterns:
+        if not match:
             return {}
         before, self._bar = self._bar, (int(match[1]), int(match[2]))
         if self._bar[1] == self._steps:

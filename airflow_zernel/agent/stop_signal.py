@@ -1,15 +1,18 @@
-"""The one reason for which a node stops. Any thread may give one, and the first counts."""
+"""The reason for which a node stops."""
 
 from __future__ import annotations
 
 import contextlib
 import queue
+import signal
 from typing import TYPE_CHECKING, Any, cast
 
 from airflow_zernel.agent import processes
 
 if TYPE_CHECKING:
-    from airflow_zernel.agent.protocol import Ending, Reason
+    from airflow_zernel.agent.protocol import Ending, Reason, State
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
 
 class CannotStart(Exception):
@@ -17,7 +20,7 @@ class CannotStart(Exception):
 
 
 class StopSignal:
-    """It takes no lock, so a signal handler may ring it."""
+    """Holds the first reason to stop that any thread gives. It takes no lock, so a signal handler may set it."""
 
     def __init__(self, node: int) -> None:
         self.node = node
@@ -30,21 +33,33 @@ class StopSignal:
 
     def set(self, reason: Reason, message: str, **details: Any) -> None:
         """`details` are any other fields of an `Ending`."""
-        ending = {"reason": reason, "node": self.node, "peer": None, "message": message, "tail": [], **details}
-        self.relay(cast("Ending", ending))
+        self.relay(new_ending(self.node, reason, message, **details))
 
     def set_for_exit(self, reason: Reason, who: str, code: int, tail: list[str], rank: int | None = None) -> None:
         self.set(reason, f"{who} {processes.describe(code)}.", tail=tail, code=code, rank=rank)
 
+    def set_for_sigterm(self) -> None:
+        self.set("signalled", f"Node {self.node} was told to stop.")
+
     def relay(self, ending: Ending) -> None:
+        """Set a reason that arose elsewhere: on another node, or in the watchdog."""
         if not self._endings:
             self._endings.append(ending)
             self.wake()
 
     def wake(self) -> None:
-        """Have the supervisor look again now."""
+        """End the current `sleep`, so that the supervisor checks its conditions now."""
         self._wakes.put(None)
 
     def sleep(self, seconds: float) -> None:
         with contextlib.suppress(queue.Empty):
             self._wakes.get(timeout=seconds)
+
+
+def new_ending(node: int, reason: Reason, message: str, **details: Any) -> Ending:
+    return cast("Ending", {"reason": reason, "node": node, "peer": None, "message": message, "tail": [], **details})
+
+
+def final_state(node: int, ending: Ending) -> State:
+    """A node has failed if the trouble began on it. Otherwise it was stopped."""
+    return "failed" if ending["node"] == node and ending["reason"] not in ("requested", "peer_lost") else "stopped"
