@@ -178,7 +178,7 @@ def test_a_bad_argument_fails_at_once_with_no_retry(runner, site, arguments, com
     assert complaint in str(error)
 
 
-@pytest.mark.parametrize(("job", "complaint"), [("no-such-job", "there is no job"), ("Job/a", "something else")])
+@pytest.mark.parametrize(("job", "complaint"), [("no-such-job", "there is no job"), ("Job/a", "not this provider")])
 def test_cancelling_what_it_cannot_find_is_no_success(runner, site, job, complaint):
     assert complaint in str(cancel(runner, job=job, target=site.target()).error)
 

@@ -147,7 +147,7 @@ class Try:
 
     def drain(self):
         """Signal the worker, with no change of state."""
-        wait_until(lambda: self.done or self.operator._shift, "the task to start")
+        wait_until(lambda: self.done or self.operator._execution, "the task to start")
         self.operator.on_kill()
         return self
 
