@@ -189,7 +189,7 @@ class Ranks:
 
     def _stop_after_failure(self, rank: Rank, tag: str, code: int) -> None:
         tail = rank.output.tail()
-        if any(self._echoes.search(tail[-ECHO_LINES:])):
+        if self._echoes.search(tail[-ECHO_LINES:]):
             time.sleep(ECHO_DELAY)
         self._stop.set_for_exit("rank_failed", tag.capitalize(), code, tail, rank.number)
 

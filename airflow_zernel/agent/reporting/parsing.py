@@ -26,14 +26,10 @@ def number(text: str) -> float | None:
     return None
 
 
-def without_colour(line: str) -> str:
-    return COLOUR.sub("", line) if "\x1b" in line else line
-
-
 def dashboards(line: str) -> dict[str, str]:
     if "://" not in line:
         return {}
-    line = without_colour(line)
+    line = COLOUR.sub("", line)
     return {name: match[1] for name, pattern in DASHBOARDS.items() if (match := pattern.search(line))}
 
 

@@ -34,14 +34,14 @@ class Patterns:
         self._patterns = {name: re.compile(pattern) for name, pattern in patterns.items()}
         self._in_main_thread, self._on_slow = in_main_thread, on_slow
 
-    def search(self, lines: list[str]) -> list[dict[str, re.Match[str]]]:
-        """Return, for each line, the matches by the names of their patterns."""
-        found: list[dict[str, re.Match[str]]] = [{} for _ in lines]
+    def search(self, lines: list[str]) -> dict[int, dict[str, re.Match[str]]]:
+        """Return the matches by the index of their line, and then by the name of their pattern."""
+        found: dict[int, dict[str, re.Match[str]]] = {}
         if self._patterns and lines:
             self._in_main_thread(lambda: self._search_all(lines, found))
         return found
 
-    def _search_all(self, lines: list[str], found: list[dict[str, re.Match[str]]]) -> None:
+    def _search_all(self, lines: list[str], found: dict[int, dict[str, re.Match[str]]]) -> None:
         for name, pattern in list(self._patterns.items()):
             try:
                 matches = _search(pattern, lines)
@@ -49,9 +49,9 @@ class Patterns:
                 del self._patterns[name]
                 self._on_slow(name)
                 continue
-            for by_name, match in zip(found, matches):
+            for index, match in enumerate(matches):
                 if match:
-                    by_name[name] = match
+                    found.setdefault(index, {})[name] = match
 
 
 def _search(pattern: re.Pattern[str], lines: list[str]) -> list[re.Match[str] | None]:

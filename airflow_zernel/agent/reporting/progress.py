@@ -53,11 +53,12 @@ class Progress:
             if rank not in self._parsers:
                 self._parsers[rank] = parsing.TrainerParser(reads_bars="step" not in self._plan.metric_patterns)
         self.read_urls(lines)
-        lines = [parsing.without_colour(line) for line in lines]
-        for line, matches in zip(lines, self._patterns.search(lines)):
-            values = self._parsers[rank].read(line)
-            if matches:
-                values.update(self._numbers(matches))
+        lines = [parsing.COLOUR.sub("", line) if "\x1b" in line else line for line in lines]
+        parser, matches = self._parsers[rank], self._patterns.search(lines)
+        for index, line in enumerate(lines):
+            values = parser.read(line)
+            if index in matches:
+                values.update(self._numbers(matches[index]))
             if values:
                 self._update(rank, values.pop("step", None), values)
 
