@@ -76,7 +76,7 @@ def _describe_kubernetes(record: Record) -> str:
 
 
 def _watch_kubernetes_object(backend: Any, kind: str, name: str) -> AsyncGenerator[tuple[str, str], None]:
-    from airflow_zernel.backends.kubernetes.manifests.foreign import watch_object
+    from airflow_zernel.backends.kubernetes.external_jobs import watch_object
 
     return watch_object(backend, kind, name)
 

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_zernel.argument_types import Duration, FilePath, Templated
-    from airflow_zernel.backends.kubernetes.manifests.reading import Reading
+    from airflow_zernel.backends.kubernetes.manifests.reading import ParsedManifest
     from airflow_zernel.core.backend import Backend
     from airflow_zernel.core.log import Log
     from airflow_zernel.core.spec import Spec
@@ -123,11 +123,9 @@ class ZernelManifestOperator(JobOperator):
 
         reading = self._read()
         connection("conn_id", self.conn_id)
-        backend = Cluster(self.conn_id).place(reading.namespace)
-        backend.companions = reading.companions
-        return backend
+        return Cluster(self.conn_id).place(reading.namespace, reading.companions)
 
-    def _read(self) -> Reading:
+    def _read(self) -> ParsedManifest:
         from airflow_zernel.operators.worker.manifest import RenderedManifest
 
         rendered = self._rendered or RenderedManifest(self.manifest, dag_folder(self))

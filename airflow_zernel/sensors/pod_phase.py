@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_zernel.argument_types import Templated
-    from airflow_zernel.backends.kubernetes.watching.phases import Question
+    from airflow_zernel.backends.kubernetes.pod_phases import PodCondition
 
 
 class ZernelPodPhaseSensor(BaseSensorOperator):
@@ -66,30 +66,24 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
         return self._conclude(**event).xcom_value
 
     def poke(self, context: Context) -> PokeReturnValue:
-        from airflow_zernel.backends.kubernetes.watching.phases import look
+        from airflow_zernel.backends.kubernetes.pod_phases import snapshot
         from airflow_zernel.bridge.connections.clusters import Cluster
         from airflow_zernel.core.errors import BadSpec
 
         question = self._question()
         try:
-            answer = Cluster(self.conn_id).run(self.namespace, lambda backend: look(backend, question))
+            answer = Cluster(self.conn_id).run(self.namespace, lambda backend: snapshot(backend, question))
         except BadSpec as error:
             raise AirflowFailException(str(error)) from None
         return self._conclude(*answer)
 
-    def _question(self) -> Question:
-        from airflow_zernel.backends.kubernetes.watching.phases import Question
+    def _question(self) -> PodCondition:
+        from airflow_zernel.backends.kubernetes.pod_phases import PodConditionArguments
         from airflow_zernel.core.errors import BadSpec
 
         try:
-            return Question.from_arguments(
-                {
-                    "job": self.job,
-                    "label_selector": self.label_selector,
-                    "phases": self.phases,
-                    "match": self.match,
-                }
-            )
+            given = {"job": self.job, "label_selector": self.label_selector, "phases": self.phases, "match": self.match}
+            return PodConditionArguments.from_arguments(given).as_condition()
         except BadSpec as error:
             raise AirflowFailException(str(error)) from None
 

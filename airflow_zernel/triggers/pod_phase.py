@@ -40,10 +40,10 @@ class ZernelPodPhaseTrigger(OnceTrigger):
 
     async def _wait(self) -> dict[str, Any]:
         backend = await fetches.in_turn(self._backend)
-        from airflow_zernel.backends.kubernetes.watching import phases
+        from airflow_zernel.backends.kubernetes import pod_phases
 
         try:
-            answer = await phases.wait(backend, phases.Question(**self.question), self.log)
+            answer = await pod_phases.wait(backend, pod_phases.PodCondition(**self.question), self.log)
         finally:
             await backend.close()
         return answer._asdict()

@@ -10,8 +10,8 @@ import pytest
 
 from airflow_zernel import ZernelTrainOperator, targets
 from airflow_zernel.agent.checkpoints.directory import CheckpointDir
-from airflow_zernel.backends.kubernetes import names
-from airflow_zernel.backends.kubernetes.watching import phases
+from airflow_zernel.backends.kubernetes import pod_phases
+from airflow_zernel.backends.kubernetes.common import names
 from airflow_zernel.bridge.connections.clusters import Cluster
 from airflow_zernel.bridge.registry import stored_backend_for
 from airflow_zernel.core.record import Record
@@ -73,7 +73,7 @@ def test_trigger_arguments_open(runner, row):
     if target := stored.get("target"):
         assert like(stored_backend_for(target).target, target) == target
     if question := stored.get("question"):
-        opened = (wait_conditions.WaitCondition if target else phases.Question)(**question)
+        opened = (wait_conditions.WaitCondition if target else pod_phases.PodCondition)(**question)
         assert like(opened.model_dump(), question) == question
 
 

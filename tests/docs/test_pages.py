@@ -8,8 +8,8 @@ from airflow_zernel.agent import workspace
 from airflow_zernel.agent.checkpoints import layouts
 from airflow_zernel.agent.reporting import output, progress
 from airflow_zernel.backends.hosts import hostfile
-from airflow_zernel.backends.kubernetes import shipping
-from airflow_zernel.backends.kubernetes.building import template
+from airflow_zernel.backends.kubernetes.training import shipping
+from airflow_zernel.backends.kubernetes.training.building import template
 from airflow_zernel.core import arguments, documents, signatures
 from airflow_zernel.core.diagnosis import rules as diagnosis
 from airflow_zernel.core.output import archive, relay

@@ -11,7 +11,7 @@ from airflow.sdk import DAG
 
 from airflow_zernel import ZernelTrainOperator, targets
 from airflow_zernel.backends.hosts.arguments import LocalArguments, SSHArguments
-from airflow_zernel.backends.kubernetes.building.options import resolve
+from airflow_zernel.backends.kubernetes.training.building.arguments import resolve
 from airflow_zernel.cli import make_parser
 from airflow_zernel.core.arguments import TrainArguments
 from tests.docs.pages import ROOT, snippets

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from airflow_zernel import ZernelPodPhaseSensor
-from airflow_zernel.backends.kubernetes.watching.phases import Question, judge
+from airflow_zernel.backends.kubernetes.pod_phases import PodConditionArguments, judge
 from airflow_zernel.bridge.versions import AirflowFailException
 from tests.support.waiting import wait_until
 
@@ -27,7 +27,7 @@ CASES = [
 
 @pytest.mark.parametrize(("phases", "match", "pods", "expected", "state"), CASES)
 def test_the_rule(phases, match, pods, expected, state):
-    question = Question(job="job", phases=phases, match=match)
+    question = PodConditionArguments(job="job", phases=phases, match=match).as_condition()
     assert judge(question, {f"pod-{n}": phase for n, phase in enumerate(pods.split())}, expected).state == state
 
 

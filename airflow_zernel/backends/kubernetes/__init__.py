@@ -1,1 +1,1 @@
-"""Jobs as pods. Objects are plain dicts throughout, which cost a fraction of the official client's models."""
+"""Jobs on Kubernetes: one backend with two strategies, `training` and `manifests`, over `common` and `api`."""

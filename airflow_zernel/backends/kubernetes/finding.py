@@ -3,31 +3,35 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from airflow_zernel.backends.kubernetes import names
-from airflow_zernel.backends.kubernetes.api.client import Client, Forbidden, NotFound
-from airflow_zernel.backends.kubernetes.api.resources import JOBS, PODS, PYTORCH_JOBS, TRAIN_JOBS, Object, Resource, dig
-from airflow_zernel.backends.kubernetes.common import stopping
-from airflow_zernel.backends.kubernetes.manifests.api import discover
-from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, Kind, kind_of
-from airflow_zernel.backends.kubernetes.manifests.members import seconds
+from airflow_zernel.backends.kubernetes.api.client import ApiClient, Forbidden, NotFound
+from airflow_zernel.backends.kubernetes.api.discovery import discover
+from airflow_zernel.backends.kubernetes.api.resources import (
+    JOBS,
+    PODS,
+    PYTORCH_JOBS,
+    TRAIN_JOBS,
+    Object,
+    Resource,
+    is_deleted,
+)
+from airflow_zernel.backends.kubernetes.common import names, stopping
+from airflow_zernel.backends.kubernetes.common.pods import is_alive, overdue_stop
+from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, KindRules, rules_for
 from airflow_zernel.core.errors import Conflict
 from airflow_zernel.core.facts import Found
 from airflow_zernel.core.record import Record
 
 TRAINING_RESOURCES = (JOBS, PYTORCH_JOBS, TRAIN_JOBS)
-# A kubelet that is up reports a deleted pod's end within this many seconds of its grace period.
-KUBELET_DELAY = 15
 
 
-class _JobObject(NamedTuple):
+class _FoundJob(NamedTuple):
     resource: Resource
-    rules: Kind
+    rules: KindRules
     item: Object
 
     @property
@@ -38,14 +42,14 @@ class _JobObject(NamedTuple):
 class SlotSearch:
     """One search of a namespace. It takes four requests if the slot is empty and the draft is a Job or a PyTorchJob."""
 
-    def __init__(self, client: Client, namespace: str, slot: str, draft: Record | None) -> None:
+    def __init__(self, client: ApiClient, namespace: str, slot: str, draft: Record | None) -> None:
         self._client, self._namespace, self._slot, self._draft = client, namespace, slot, draft
         self._selector = f"{names.JOB}={slot},{names.GENERATION}"
         self._manifest = draft.spec.manifest if draft else None
         self._custom_kind = self._manifest.custom_kind if self._manifest else None
 
     async def run(self) -> list[Found]:
-        if names.label_value(self._slot) != self._slot:  # It is someone's typing, and must not become a selector.
+        if names.label_value(self._slot) != self._slot:  # A person may have typed it, and it becomes a selector.
             return []
         # Job objects come first: if one goes between two requests, its pods are still seen.
         jobs = [job for found in await asyncio.gather(*map(self._jobs, TRAINING_RESOURCES)) for job in found]
@@ -57,23 +61,23 @@ class SlotSearch:
 
         pods = [(int(pod["metadata"]["labels"][names.GENERATION]), pod) for pod in labelled]
         pods += await self._unlabelled_pods(jobs)
-        in_use = {generation for generation, pod in pods if _is_alive(pod) and not _is_deleted(pod)}
+        in_use = {generation for generation, pod in pods if is_alive(pod) and not is_deleted(pod)}
         return [*(self._found_job(job, in_use) for job in jobs), *(self._found_pod(*each) for each in pods)]
 
-    async def _jobs(self, resource: Resource) -> list[_JobObject]:
-        rules = kind_of(resource.new({}), self._custom_kind)
+    async def _jobs(self, resource: Resource) -> list[_FoundJob]:
+        rules = rules_for(resource.new({}), self._custom_kind)
         with suppress(NotFound, Forbidden):  # The cluster lacks the kind, or the Role leaves it out as unused.
             if rules and resource != PODS:
                 items = await self._client.list(resource, self._namespace, self._selector)
-                return [_JobObject(resource, rules, item) for item in items]
+                return [_FoundJob(resource, rules, item) for item in items]
         return []
 
-    async def _jobs_of_other_kinds(self, kinds: Iterable[tuple[str, str]]) -> list[_JobObject]:
+    async def _jobs_of_other_kinds(self, kinds: Iterable[tuple[str, str]]) -> list[_FoundJob]:
         others = set(kinds) - {(each.api_version, each.kind) for each in (*TRAINING_RESOURCES, PODS)}
         resources = [await discover(self._client, api_version, kind) for api_version, kind in others]
         return [job for resource in resources if resource for job in await self._jobs(resource)]
 
-    async def _unlabelled_pods(self, jobs: list[_JobObject]) -> list[tuple[int, Object]]:
+    async def _unlabelled_pods(self, jobs: list[_FoundJob]) -> list[tuple[int, Object]]:
         """Return, with their generations, the pods that have only their controller's label, as under Trainer 2.0."""
         selectors = {rules.pods for rules in (self._rules_of_draft(), *(job.rules for job in jobs)) if rules}
         generations = {job.item["metadata"]["name"]: job.generation for job in jobs}
@@ -85,36 +89,36 @@ class SlotSearch:
                 labels = pod["metadata"]["labels"]
                 generation = generations.get(labels[label]) or names.generation_in(labels[label], self._slot)
                 # Nothing tells whose the pods of a kept name are once their job is gone. They are only waited for.
-                if names.JOB not in labels and (generation or (labels[label] == kept_name and _is_deleted(pod))):
+                if names.JOB not in labels and (generation or (labels[label] == kept_name and is_deleted(pod))):
                     found.append((generation or 0, pod))
         return found
 
-    def _rules_of_draft(self) -> Kind | None:
+    def _rules_of_draft(self) -> KindRules | None:
         if self._manifest:
-            return kind_of(self._manifest.job, self._custom_kind)
+            return rules_for(self._manifest.job, self._custom_kind)
         return KINDS.get(self._draft.target.get("kind", "")) if self._draft else None
 
-    def _found_job(self, job: _JobObject, generations_in_use: set[int]) -> Found:
+    def _found_job(self, job: _FoundJob, generations_in_use: set[int]) -> Found:
         """A job that has ended or is deleted still counts while it has running pods, since its stop ends those."""
         name, uid = job.item["metadata"]["name"], job.item["metadata"]["uid"]
-        is_alive = job.generation in generations_in_use or not (_is_deleted(job.item) or job.rules.outcome(job.item))
+        may_run = job.generation in generations_in_use or not (is_deleted(job.item) or job.rules.outcome(job.item))
         stop = partial(stopping.delete_job, self._client, job.resource, self._namespace, name, uid)
-        return Found(job.generation, f"{job.resource.kind} {name}", is_alive, stop)
+        return Found(job.generation, f"{job.resource.kind} {name}", may_run, stop)
 
     def _found_pod(self, generation: int, pod: Object) -> Found:
-        return Found(generation, _describe(pod), _is_alive(pod), partial(self._stop_pod, pod))
+        return Found(generation, _describe(pod), is_alive(pod), partial(self._stop_pod, pod))
 
     async def _stop_pod(self, pod: Object) -> None:
         metadata = pod["metadata"]
-        if _is_deleted(pod):
+        if is_deleted(pod):
             return
-        if jobset := metadata["labels"].get(stopping.JOBSET_NAME):
+        if jobset := metadata["labels"].get(names.JOBSET_NAME):
             await stopping.stop_jobs_of_jobset(self._client, self._namespace, jobset)
         try:
             with suppress(Conflict):
                 await self._client.delete(PODS, self._namespace, metadata["name"], uid=metadata["uid"])
         except Forbidden:
-            if _is_alive(pod) and not _controller(pod):  # Otherwise it goes with its job object.
+            if is_alive(pod) and not _controller(pod):  # Otherwise it goes with its job object.
                 raise
 
 
@@ -124,27 +128,12 @@ def _controller(pod: Object) -> Object | None:
 
 def _kind_of_job(pod: Object) -> tuple[str, str] | None:
     """Return the `apiVersion` and `kind` of the pod's job, which may be another than the draft's."""
-    if stopping.JOBSET_NAME in pod["metadata"]["labels"]:
+    if names.JOBSET_NAME in pod["metadata"]["labels"]:
         return "jobset.x-k8s.io/v1alpha2", "JobSet"
     owner = _controller(pod)
     return (owner["apiVersion"], owner["kind"]) if owner else None
 
 
-def _is_deleted(item: Object) -> bool:
-    return "deletionTimestamp" in item["metadata"]
-
-
-def _is_alive(pod: Object) -> bool:
-    never_starts = _is_deleted(pod) and not pod["spec"].get("nodeName")
-    return not (never_starts or dig(pod, "status", "phase") in ("Succeeded", "Failed"))
-
-
 def _describe(pod: Object) -> str:
-    metadata, node = pod["metadata"], pod["spec"].get("nodeName")
-    grace_ends = seconds(metadata.get("deletionTimestamp"))
-    if _is_alive(pod) and grace_ends and time.time() > grace_ends + KUBELET_DELAY:
-        return (
-            f"pod {metadata['name']} (it was deleted, but its node {node} has not confirmed that it stopped; if that "
-            f"node is off for good, run: kubectl delete pod {metadata['name']} -n {metadata['namespace']} --force)"
-        )
-    return f"pod {metadata['name']}"
+    problem = overdue_stop(pod)
+    return f"pod {pod['metadata']['name']}" + (f" (it was deleted, but {problem})" if problem else "")

@@ -5,17 +5,18 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from kubernetes import client, config
 
-from airflow_zernel.backends.kubernetes.api.credentials import Credentials
+from airflow_zernel.backends.kubernetes.api.credentials import ApiCredentials
+from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
-from airflow_zernel.backends.kubernetes.building.options import resolve
-from airflow_zernel.backends.kubernetes.manifests.backend import ManifestBackend
+from airflow_zernel.backends.kubernetes.training.building.arguments import resolve
+from airflow_zernel.backends.kubernetes.training.building.options import TargetOptions
 from airflow_zernel.bridge.connections.fetches import SharedFetch
 from airflow_zernel.bridge.versions import conf
 from airflow_zernel.core.blocking import run_blocking
@@ -30,19 +31,19 @@ class Cluster(KubernetesHook):
     def __init__(self, conn_id: str) -> None:
         super().__init__(conn_id=conn_id)
 
-    def backend(self, target: Mapping[str, Any], folder: str | os.PathLike[str] | None = None) -> ManifestBackend:
+    def backend(self, target: Mapping[str, Any], folder: str | os.PathLike[str] | None = None) -> KubernetesBackend:
         """Make a backend, without I/O to the cluster. A relative `pod_template` starts at `folder` or the DAGs'."""
         defaults = self.conn_extras.get("zernel") or {}
         if not isinstance(defaults, dict):
             raise BadSpec(f"In the extras of the connection {self.conn_id}, 'zernel' should be a JSON object.")
         defaults = {"namespace": self.get_namespace(), **defaults}
         where = Path(folder or conf.get("core", "dags_folder"))
-        return ManifestBackend(self.credentials(), resolve({**target, "conn_id": self.conn_id}, defaults, where))
+        return KubernetesBackend(self.credentials(), resolve({**target, "conn_id": self.conn_id}, defaults, where))
 
-    def credentials(self) -> Credentials:
+    def credentials(self) -> ApiCredentials:
         """Fetch the connection now, so that using the result needs no further request to Airflow."""
         settings = json.dumps({**self.conn_extras, "zernel": None}, sort_keys=True, default=str)
-        return Credentials(hashlib.sha256(settings.encode()).hexdigest(), self._load_configuration)
+        return ApiCredentials(hashlib.sha256(settings.encode()).hexdigest(), self._load_configuration)
 
     def run(self, namespace: str | None, action: Callable[[KubernetesBackend], Awaitable[T]]) -> T:
         """Do something with the backend of a namespace, from code that is not asynchronous."""
@@ -56,11 +57,12 @@ class Cluster(KubernetesHook):
 
         return run_blocking(run())
 
-    def place(self, namespace: str | None = None) -> ManifestBackend:
+    def place(self, namespace: str | None = None, companions: Sequence[Object] = ()) -> KubernetesBackend:
         """Make a backend for jobs that exist already. It ignores the connection's defaults, except the namespace."""
         defaults = self.conn_extras.get("zernel")
         own = defaults.get("namespace") if isinstance(defaults, dict) else None
-        return self.backend({"version": 1, "namespace": namespace or own or self.get_namespace() or "default"})
+        target = {"conn_id": self.conn_id, "namespace": str(namespace or own or self.get_namespace() or "default")}
+        return KubernetesBackend(self.credentials(), TargetOptions.from_stored(target), companions)
 
     def _load_configuration(self) -> Any:
         """Load into a new object, since every cluster in the process shares the library's default one."""

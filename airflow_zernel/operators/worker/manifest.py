@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 
 from airflow_zernel.backends.kubernetes.api.resources import Object
-from airflow_zernel.backends.kubernetes.manifests.reading import Reading, objects_in, read, without_secrets
+from airflow_zernel.backends.kubernetes.manifests.reading import ParsedManifest, objects_in, read, without_secrets
 from airflow_zernel.core import documents
 from airflow_zernel.core.arguments import CustomKindArguments
 from airflow_zernel.core.errors import BadSpec
@@ -37,7 +37,7 @@ class RenderedManifest:
     def shown(self) -> str:
         return f"# {self._error}" if self._error else documents.dump(map(without_secrets, self._objects))
 
-    def read(self, namespace: str | None, custom_kind: Any, keep_name: bool | None) -> Reading:
+    def read(self, namespace: str | None, custom_kind: Any, keep_name: bool | None) -> ParsedManifest:
         if self._error:
             raise self._error
         try:

@@ -5,9 +5,9 @@ from pathlib import Path
 import yaml
 
 from airflow_zernel import targets
-from airflow_zernel.backends.kubernetes.api.credentials import Credentials
+from airflow_zernel.backends.kubernetes.api.credentials import ApiCredentials
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
-from airflow_zernel.backends.kubernetes.building.options import resolve
+from airflow_zernel.backends.kubernetes.training.building.arguments import resolve
 from airflow_zernel.core.arguments import TrainArguments
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.record import Record
@@ -18,7 +18,7 @@ REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 def draft(options=None, *, defaults=None, folder=Path(), task=None, record=None, **spec):
     """A backend that can reach nothing, and a record for it."""
     resolved = resolve(targets.kubernetes(**{"kind": "Job", **(options or {})}), defaults or {}, folder)
-    backend = KubernetesBackend(Credentials("none", None), resolved)
+    backend = KubernetesBackend(ApiCredentials("none", None), resolved)
     return backend, Record(
         task=Task(**{"deployment": "test", "dag_id": "dag", "task_id": "train", "run_id": "run", **(task or {})}),
         owner=Attempt(id="1", try_number=1, max_tries=0),

@@ -74,7 +74,7 @@ def test_a_pod_with_only_its_jobsets_label_is_found_by_that_name(ns):
 
 
 def test_a_pod_that_cannot_be_stopped_says_why(ns, monkeypatch):
-    monkeypatch.setattr("airflow_zernel.backends.kubernetes.finding.KUBELET_DELAY", 0)
+    monkeypatch.setattr("airflow_zernel.backends.kubernetes.common.pods.KUBELET_DELAY", 0)
     slot = draft()[1].slot
     add_pod(ns, "orphan", {"airflow-zernel/job": slot, "airflow-zernel/generation": "2"}, nodeName="dead")
     with pytest.raises(Refused, match='cannot delete resource "pods"'):

@@ -1,1 +1,1 @@
-"""Talk to an API server: requests, shared watches and log streams."""
+"""Requests to a Kubernetes API server, shared watches, and log streams. It knows nothing of our jobs."""

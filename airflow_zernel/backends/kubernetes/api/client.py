@@ -1,4 +1,4 @@
-"""Requests to an API server. Whatever goes wrong is `Unreachable`, `Conflict` or `Refused`."""
+"""Requests to an API server. Every error is an `Unreachable`, a `Conflict` or a `Refused`."""
 
 from __future__ import annotations
 
@@ -11,21 +11,22 @@ from typing import Any, Literal
 
 import aiohttp
 
-from airflow_zernel.backends.kubernetes.api.credentials import Credentials, Login, Logins
+from airflow_zernel.backends.kubernetes.api.credentials import ApiCredentials, ApiLogin, LoginCache
 from airflow_zernel.backends.kubernetes.api.resources import PODS, Object, Resource
 from airflow_zernel.core.errors import Conflict, Refused, Unreachable
 
-ATTEMPTS = 4
+MAX_ATTEMPTS = 4
 # Each call in flight needs a connection, and a thousand TLS handshakes at once would hold up the event loop.
-CALLS_AT_ONCE = 32
-LONGEST_RETRY_AFTER = 30
+MAX_CONCURRENT_CALLS = 32
+MAX_RETRY_AFTER = 30
 # Small enough that parsing one page does not hold up the event loop.
-PAGE = 100
+PAGE_SIZE = 100
 ONLY_METADATA = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1"
 # Creations that race for a ResourceQuota get a 409, which would otherwise read as "it exists already".
 QUOTA_IS_BUSY = re.compile(r"Operation cannot be fulfilled on resourcequotas|status unknown for quota")
-ANSWER_SECONDS = 45
-REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=10, sock_read=ANSWER_SECONDS)
+GRANT_ADVICE = "Ask the cluster's administrator to grant that in a Role for this user."
+RESPONSE_TIMEOUT = 45
+REQUEST_TIMEOUT = aiohttp.ClientTimeout(total=120, sock_connect=10, sock_read=RESPONSE_TIMEOUT)
 
 
 class Rejected(Refused):
@@ -34,26 +35,31 @@ class Rejected(Refused):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+        # The server tells these apart only in its message.
+        self.is_over_quota = "exceeded quota" in message
+        self.forbids_dry_run = "does not support dry run" in message
 
 
 class NotFound(Rejected):
-    """The object, its namespace or its whole kind."""
+    """The object, its namespace or its whole kind does not exist."""
 
 
 class Forbidden(Rejected):
-    """For want of a permission. A webhook's or a quota's 403 is only `Rejected`."""
+    """The user lacks a permission. A 403 from a webhook or a quota is only `Rejected`."""
 
 
 class ServerError(Unreachable):
-    """The API server answered, but it, or a kubelet or webhook behind it, is in trouble."""
+    """The API server answered, but it, or a kubelet or webhook behind it, has a problem."""
 
 
-class Client:
-    def __init__(self, credentials: Credentials) -> None:
-        self.key = credentials.key
-        self._logins = Logins(credentials)
+class ApiClient:
+    """Sends requests to one API server. Get the one that an event loop shares with `informer.connect`."""
+
+    def __init__(self, credentials: ApiCredentials) -> None:
+        self.credentials = credentials
+        self._logins = LoginCache(credentials)
         self._has_worked = False
-        self._calls = asyncio.Semaphore(CALLS_AT_ONCE)
+        self._calls = asyncio.Semaphore(MAX_CONCURRENT_CALLS)
         # Every followed log holds a connection, so any cap would be a cap on jobs.
         self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar())
 
@@ -66,9 +72,9 @@ class Client:
         return None
 
     async def pages(
-        self, resource: Resource, namespace: str, selector: str = "", *, only_metadata: bool = False
+        self, resource: Resource, namespace: str, selector: str = "", *, fields: str = "", only_metadata: bool = False
     ) -> AsyncIterator[Object]:
-        query = {"labelSelector": selector, "limit": str(PAGE)}
+        query = {"labelSelector": selector, "fieldSelector": fields, "limit": str(PAGE_SIZE)}
         headers = {"Accept": ONLY_METADATA} if only_metadata else {}
         while True:
             page = await self.call("GET", resource.path(namespace), query=query, headers=headers)
@@ -78,9 +84,9 @@ class Client:
             query["continue"] = page["metadata"]["continue"]
 
     async def list(
-        self, resource: Resource, namespace: str, selector: str = "", *, only_metadata: bool = False
+        self, resource: Resource, namespace: str, selector: str = "", *, fields: str = "", only_metadata: bool = False
     ) -> list[Object]:
-        pages = self.pages(resource, namespace, selector, only_metadata=only_metadata)
+        pages = self.pages(resource, namespace, selector, fields=fields, only_metadata=only_metadata)
         return [item async for page in pages for item in page["items"] or ()]
 
     async def create(self, resource: Resource, namespace: str, body: Object, *, dry_run: bool = False) -> Object:
@@ -116,9 +122,13 @@ class Client:
             return None if answer.get("kind") == "Status" else answer
         return None
 
-    async def read_log(self, namespace: str, pod: str, query: dict[str, str]) -> bytes:
-        """Return part of a container's log. `query` must have `limitBytes`."""
-        async with self._calls, self.open("GET", PODS.path(namespace, f"{pod}/log"), params=query) as response:
+    async def read_log_tail(
+        self, pod: Object, container: str, lines: int, max_bytes: int, *, previous: bool = False
+    ) -> bytes:
+        """Return the last lines of a container's log. If they exceed `max_bytes`, the server cuts off the newest."""
+        path = PODS.path(pod["metadata"]["namespace"], f"{pod['metadata']['name']}/log")
+        query = {"container": container, "tailLines": lines, "limitBytes": max_bytes, "previous": str(previous).lower()}
+        async with self._calls, self.open("GET", path, params=query) as response:
             return await response.read()
 
     async def call(
@@ -135,19 +145,19 @@ class Client:
         try:
             answer: Object = json.loads(content)
         except ValueError:
-            raise _impostor(response.url.origin()) from None
+            raise _not_an_api_server(response.url.origin()) from None
         return answer
 
     @asynccontextmanager
     async def open(self, method: str, path: str, **options: Any) -> AsyncIterator[aiohttp.ClientResponse]:
-        """A successful response, with its body still to be read. `options` are those of an aiohttp request."""
+        """Give a successful response whose body is not read yet. `options` are those of an aiohttp request."""
         login = await self._logins.current()
         with _as_unreachable(login.server):
             async with await self._send(login, method, path, options) as response:
                 yield response
 
-    async def _send(self, login: Login, method: str, path: str, options: dict[str, Any]) -> aiohttp.ClientResponse:
-        attempts_left, may_log_in = ATTEMPTS, True
+    async def _send(self, login: ApiLogin, method: str, path: str, options: dict[str, Any]) -> aiohttp.ClientResponse:
+        attempts_left, may_log_in = MAX_ATTEMPTS, True
         while True:
             attempts_left -= 1
             headers = {"User-Agent": "airflow-zernel", **login.headers, **(options.get("headers") or {})}
@@ -161,11 +171,11 @@ class Client:
             pause = response.headers.get("Retry-After", "")
             if isinstance(error, Rejected) and error.status == 401:
                 self._logins.reject(login)
-                if not may_log_in:  # If it has worked, whoever issues its tokens is more likely down than it is wrong.
+                if not may_log_in:  # If the login has worked before, the issuer of its tokens is probably down.
                     raise Unreachable(str(error)) if self._has_worked else error
                 login, may_log_in = await self._logins.current(), False
             elif isinstance(error, ServerError) and pause.isdigit() and attempts_left > 0:
-                await asyncio.sleep(min(int(pause), LONGEST_RETRY_AFTER))
+                await asyncio.sleep(min(int(pause), MAX_RETRY_AFTER))
             else:
                 raise error
 
@@ -177,7 +187,7 @@ async def _explain(response: aiohttp.ClientResponse, path: str, server: str) -> 
     except (ValueError, KeyError, TypeError):
         # An API server says that in plain text only of a group that it lacks. This is a proxy that has lost its route.
         if status == 404 and path.startswith("/api/"):
-            return _impostor(server)
+            return _not_an_api_server(server)
         message = " ".join(text.split())[:300]
     if status in (408, 410, 429) or status >= 500 or QUOTA_IS_BUSY.search(message):
         return ServerError(f"The Kubernetes API server at {server} answers {status}: {message}")
@@ -186,14 +196,14 @@ async def _explain(response: aiohttp.ClientResponse, path: str, server: str) -> 
     if status == 404:
         return NotFound(status, message)
     if status == 401 or (status == 403 and '"system:anonymous"' in message):  # as when an exec plugin has failed
-        return Rejected(401, f"{server} rejects the connection's credentials. Renew them, or its exec plugin's.")
+        return Rejected(401, f"{server} rejects the connection's credentials. Renew them, or check its exec plugin.")
     if status == 403 and " cannot " in message and " resource " in message:
         # The server's own words name the user, the verb and the resource.
-        return Forbidden(status, f"{message}. Grant that in a Role; docs/kubernetes.md has the least one that works.")
+        return Forbidden(status, f"{message}. {GRANT_ADVICE}")
     return Rejected(status, message)
 
 
-def _impostor(server: object) -> Unreachable:
+def _not_an_api_server(server: object) -> Unreachable:
     return Unreachable(f"{server} answered, but not as a Kubernetes API server does.")
 
 
@@ -211,11 +221,11 @@ def _as_unreachable(server: str) -> Iterator[None]:
         raise Unreachable(f"The Kubernetes API server at {server} does not answer.") from error
 
 
-async def split_lines(chunks: AsyncIterator[bytes], longest: int) -> AsyncIterator[list[bytes]]:
-    """The lines of a stream, as they arrive, each cut to about `longest` bytes."""
+async def split_lines(chunks: AsyncIterator[bytes], max_bytes: int) -> AsyncIterator[list[bytes]]:
+    """Yield the lines of a stream as they arrive, each cut to about `max_bytes`."""
     rest = b""
     async for chunk in chunks:
-        if len(rest) >= longest:
+        if len(rest) >= max_bytes:
             end = chunk.find(b"\n")
             chunk = chunk[end:] if end >= 0 else b""
         *lines, rest = (rest + chunk).split(b"\n")
@@ -226,7 +236,7 @@ async def split_lines(chunks: AsyncIterator[bytes], longest: int) -> AsyncIterat
 
 
 async def wait_at_most(seconds: float, event: asyncio.Event) -> None:
-    """Before Python 3.12, `asyncio.wait_for` swallows a cancellation that comes together with the result."""
+    """Wait for the event. Before Python 3.12, `asyncio.wait_for` can swallow a cancellation."""
     waiting = asyncio.ensure_future(event.wait())
     try:
         await asyncio.wait([waiting], timeout=seconds)

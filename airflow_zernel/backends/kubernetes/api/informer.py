@@ -1,27 +1,27 @@
-"""One list and one watch for each kind and namespace, however many jobs in the event loop follow it."""
+"""Shared watches: one list and one watch for each query, however many jobs in the event loop follow it."""
 
 from __future__ import annotations
 
 import asyncio
 import json
-import random
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 import aiohttp
 
-from airflow_zernel.backends.kubernetes.api.client import Client, split_lines
-from airflow_zernel.backends.kubernetes.api.credentials import Credentials
+from airflow_zernel.backends.kubernetes.api.client import ApiClient, split_lines
+from airflow_zernel.backends.kubernetes.api.credentials import ApiCredentials
 from airflow_zernel.backends.kubernetes.api.resources import Object, Resource, dig
 from airflow_zernel.backends.sharing import Shared, spawn
+from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import Refused, Unreachable, ZernelError
 
 # The server ends each watch after this long. One that outlasts it in silence has lost its connection.
 WATCH_SECONDS = 120
 SILENCE_MARGIN = 15
-LONGEST_PAUSE = 10
-LONGEST_EVENT = 16 * 2**20
+ALL = "all"  # the key of every object, in a query that sorts with `everything`
+MAX_EVENT_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True)
@@ -35,93 +35,128 @@ class Label:
         return value
 
 
+def everything(item: Object) -> str:
+    return ALL
+
+
 @dataclass(frozen=True)
 class Query:
-    """Views with equal queries share a watch, so `key` must be a `Label` or a module's function."""
+    """What to watch. Views with equal queries share a watch, so `key` must be a `Label` or a module's function."""
 
     resource: Resource
     namespace: str
     selector: str
-    key: Callable[[Object], str | None]  # whose an object is; those of nobody are not kept
+    key: Callable[[Object], str | None]  # sorts the objects among the views. An object with no key is not kept.
 
 
-class View:
-    """The objects of one key, by UID, as last heard of."""
+class ObjectView:
+    """The objects of one key in a shared watch, as last reported."""
 
-    def __init__(self, informer: Informer, key: str, changed: Callable[[], None]) -> None:
+    def __init__(self, informer: Informer, key: str, changed: Callable[[], None], *, keep_deleted: bool) -> None:
         self._informer, self._key, self.changed = informer, key, changed
-        self.deleted: dict[str, Object] = {}  # those that went while this view was open, as they last were
+        self._keep_deleted = keep_deleted
+        self._deleted: list[Object] = []
+        self._crash: BaseException | None = None
 
     @property
     def live(self) -> dict[str, Object]:
+        """The objects that exist, by UID."""
         return self._informer.objects.get(self._key, {})
 
     @property
-    def synced(self) -> bool:
+    def is_synced(self) -> bool:
         """False until the first list has arrived. Even then, a change made a moment ago may be missing."""
-        return self._informer.synced
+        return self._informer.is_synced
 
-    @property
-    def error(self) -> Exception | None:
-        """Why the view is not being kept up to date."""
-        return self._informer.error
+    def take_deleted(self) -> list[Object]:
+        """Return the objects that have gone since the last call, as they last were. It needs `keep_deleted`."""
+        deleted, self._deleted = self._deleted, []
+        return deleted
 
     def outage(self) -> str | None:
-        """What to wait for, if anything. Raises what has been refused from the start, since waiting will not help."""
-        error = self.error
-        if error and not isinstance(error, Unreachable) and not (self.synced and isinstance(error, Refused)):
+        """Return why the view is not kept up to date, if waiting may help. Otherwise raise the reason."""
+        self.raise_if_broken()
+        error = self._informer.error
+        if error and not isinstance(error, Unreachable) and not (self.is_synced and isinstance(error, Refused)):
             raise error
         return str(error) if error else None
 
+    def raise_if_broken(self) -> None:
+        """Raise the error that has ended the watch's background task, if any."""
+        if self._crash:
+            raise self._crash
+
+    def note_deleted(self, item: Object) -> None:
+        if self._keep_deleted:
+            self._deleted.append(item)
+
+    def note_crash(self, error: BaseException) -> None:
+        self._crash = error
+        self.changed()
+
 
 class Informer:
-    def __init__(self, credentials: Credentials, query: Query) -> None:
+    """Keeps the objects of one query up to date in a background task, and tells its views of each change."""
+
+    def __init__(self, credentials: ApiCredentials, query: Query) -> None:
         self.objects: dict[str, dict[str, Object]] = {}
-        self.views: dict[str, list[View]] = {}
-        self.synced = False
-        self.error: Exception | None = None
+        self.views: dict[str, list[ObjectView]] = {}
+        self.is_synced = False
+        self.error: ZernelError | None = None
         self._client, self._query = connect(credentials), query
         self._version: str | None = None
-        self._task = spawn(self._run())
+        self._task: asyncio.Task[None] | None = None
+
+    def start(self) -> None:
+        """Start the task unless it runs. After a crash, this keeps new views from sharing a dead watch."""
+        if self._task is None:
+            self._version, self.is_synced = None, False
+            self._task = spawn(self._run())
+            self._task.add_done_callback(self._on_done)
 
     async def close(self) -> None:
-        self._task.cancel()
         try:
-            await asyncio.wait([self._task])
+            if self._task:
+                self._task.cancel()
+                await asyncio.wait([self._task])
         finally:
             await disconnect(self._client)
 
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._task = None
+        error = None if task.cancelled() else task.exception()
+        for view in self._all_views():
+            view.note_crash(error or RuntimeError(f"The watch of {self._query.resource} was cancelled unexpectedly."))
+
     async def _run(self) -> None:
-        failures, clock = 0, asyncio.get_running_loop().time
+        backoff, has_failed, clock = Backoff(0.2, 10), False, asyncio.get_running_loop().time
         while True:
             began = clock()
             try:
                 if self._version is None:
                     await self._list()
                 await self._watch()
+                has_failed = False
             except ZernelError as error:
                 # A connection that breaks is routine. It is an outage when the next one fails too.
-                if not self.synced or (failures and clock() - began < WATCH_SECONDS):
+                if not self.is_synced or (has_failed and clock() - began < WATCH_SECONDS):
                     self._report(error)
-            except Exception as error:
-                self._version = None
-                self._report(error)
-            else:
-                failures = 0
-            failures += 1
-            await asyncio.sleep(min(0.1 * 2 ** min(failures, 10), LONGEST_PAUSE) * random.uniform(0.5, 1))
+                has_failed = True
+            if not has_failed or clock() - began >= WATCH_SECONDS:
+                backoff.reset()
+            await backoff.sleep()
 
     async def _list(self) -> None:
         query, found = self._query, {}
         async for page in self._client.pages(query.resource, query.namespace, query.selector):
-            found.update({item["metadata"]["uid"]: _slim(item) for item in page["items"] if query.key(item)})
+            found.update({item["metadata"]["uid"]: _slim(item) for item in page["items"] or () if query.key(item)})
             version = page["metadata"]["resourceVersion"]
         self.error = None
         for item in [item for items in self.objects.values() for uid, item in items.items() if uid not in found]:
             self._store(item, deleted=True)
         for item in found.values():
             self._store(item)
-        self._version, self.synced = version, True
+        self._version, self.is_synced = version, True
         self._wake_all()
 
     async def _watch(self) -> None:
@@ -140,7 +175,7 @@ class Informer:
         async with self._client.open("GET", path, params=parameters, timeout=timeout) as response:
             self._version = version
             self._report(None)
-            async for lines in split_lines(response.content.iter_any(), LONGEST_EVENT):
+            async for lines in split_lines(response.content.iter_any(), MAX_EVENT_BYTES):
                 for line in lines:
                     if not self._apply(line):
                         return
@@ -150,7 +185,7 @@ class Informer:
         try:
             event = json.loads(line)
         except ValueError:
-            raise Unreachable("The Kubernetes API server's watches break off.") from None
+            raise Unreachable("The Kubernetes API server broke off a watch.") from None
         if event["type"] == "ERROR":  # As a rule 410: the version is too old to go on from.
             self._version = None
             return False
@@ -171,18 +206,20 @@ class Informer:
             del self.objects[key]
         for view in self.views.get(key, ()):
             if deleted:
-                view.deleted[uid] = item
+                view.note_deleted(item)
             view.changed()
 
-    def _report(self, error: Exception | None) -> None:
+    def _report(self, error: ZernelError | None) -> None:
         is_news, self.error = str(error) != str(self.error), error
         if is_news:
             self._wake_all()
 
     def _wake_all(self) -> None:
-        for views in self.views.values():
-            for view in views:
-                view.changed()
+        for view in self._all_views():
+            view.changed()
+
+    def _all_views(self) -> list[ObjectView]:
+        return [view for views in self.views.values() for view in views]
 
 
 def _slim(item: Object) -> Object:
@@ -190,24 +227,27 @@ def _slim(item: Object) -> Object:
     return item
 
 
-_clients: Shared[Client] = Shared()
+_clients: Shared[ApiClient] = Shared()
 _informers: Shared[Informer] = Shared()
 
 
-def connect(credentials: Credentials) -> Client:
-    """The event loop's client for these credentials. Give it back with `disconnect`."""
-    return _clients.acquire(credentials.key, lambda: Client(credentials))
+def connect(credentials: ApiCredentials) -> ApiClient:
+    """Return the event loop's client for these credentials. Give it back with `disconnect`."""
+    return _clients.acquire(credentials.key, lambda: ApiClient(credentials))
 
 
-async def disconnect(client: Client) -> None:
-    await _clients.release(client.key)
+async def disconnect(client: ApiClient) -> None:
+    await _clients.release(client.credentials.key)
 
 
 @asynccontextmanager
-async def observe(credentials: Credentials, query: Query, key: str, changed: Callable[[], None]) -> AsyncIterator[View]:
+async def observe(
+    credentials: ApiCredentials, query: Query, key: str, changed: Callable[[], None], *, keep_deleted: bool = False
+) -> AsyncIterator[ObjectView]:
     """Follow the objects that `query` sorts under `key`. `changed` is called whenever the view has changed."""
     informer = _informers.acquire((credentials, query), lambda: Informer(credentials, query))
-    view = View(informer, key, changed)
+    informer.start()
+    view = ObjectView(informer, key, changed, keep_deleted=keep_deleted)
     informer.views.setdefault(key, []).append(view)
     try:
         yield view

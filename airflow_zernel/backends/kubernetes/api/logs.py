@@ -7,13 +7,13 @@ import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing, suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import aiohttp
 
 from airflow_zernel.backends.kubernetes.api.client import (
-    ANSWER_SECONDS,
-    Client,
+    RESPONSE_TIMEOUT,
+    ApiClient,
     Forbidden,
     NotFound,
     Rejected,
@@ -22,49 +22,52 @@ from airflow_zernel.backends.kubernetes.api.client import (
     wait_at_most,
 )
 from airflow_zernel.backends.kubernetes.api.resources import PODS
+from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import ZernelError
 
-LONGEST_LINE = 4 * 2**20
+MAX_LINE_BYTES = 4 * 2**20
 # Some kubelets fall silent when they rotate a log, which they do within 10 s of its growing. So a silent
 # stream is opened again, and the less often the longer it has had nothing to give.
-SHORTEST_IDLE, LONGEST_IDLE = 15, 960
+MIN_IDLE, MAX_IDLE = 15, 960
 # After a line that came alone. A quiet agent gives a status every 30 s, and so keeps its stream.
 SPARSE_IDLE = 45
 # Once the container has ended, the rest of its log is on disk and comes without a pause.
 IDLE_AT_END = 5
 # How often a kubelet may fail to serve the rest of an ended container's log.
 LAST_ATTEMPTS = 4
-# For each of the buffers between a socket and us. Every pod has its own, and a loud one keeps them full.
-BUFFER = 16 * 1024
+# Every pod has its own read buffer, and a noisy pod keeps it full.
+READ_BUFFER_BYTES = 16 * 1024
 STAMPED = re.compile(rb"\d{4}-\d\d-\d\dT[\d:.]+(?:Z|[+-]\d\d:\d\d) ")
 
 
 class LogLine(NamedTuple):
+    """One line of a container's log."""
+
     stamp: str  # the node's time, which sorts as text
     text: bytes
 
 
 class LogFollower:
-    """Its owner watches the pod, and tells it when the container has ended."""
+    """Reads one run of a container's log. Its owner watches the pod, and tells it when the container has ended."""
 
     def __init__(
         self,
-        client: Client,
+        client: ApiClient,
         namespace: str,
         pod: str,
         container: str,
         since: str | None = None,
         changed: Callable[[], None] = lambda: None,
     ) -> None:
-        """`since` is the stamp of the first line to give. `changed` is called when `trouble` changes."""
+        """`since` is the stamp of the first line to give. `changed` is called when `problem` changes."""
         self._changed = changed
-        self.trouble: str | None = None  # why the log cannot be read at present; after the end, why some is missing
+        self.problem: str | None = None  # why the log cannot be read at present; after the end, why some is missing
         self._client, self._path, self._container = client, PODS.path(namespace, f"{pod}/log"), container
         self._stamp = since or ""
         self._given = 0  # lines with that very stamp
         self._ended = asyncio.Event()
         self._previous = self._gone = False
-        self._idle: float = SHORTEST_IDLE
+        self._idle: float = MIN_IDLE
         self._grew_at = time.monotonic()
         self._reading: tuple[aiohttp.ClientResponse, asyncio.TimerHandle] | None = None
 
@@ -82,13 +85,14 @@ class LogFollower:
 
     async def lines(self) -> AsyncGenerator[list[LogLine], None]:
         """Yield each line once, reading no further ahead than the consumer, and stop after the last."""
-        failures = 0
+        failures, backoff = 0, Backoff(0.5, 10)
         while not self._gone:
             is_last = self._ended.is_set()
             try:
                 async with aclosing(self._read(follow=not is_last)) as batches:
                     async for batch in batches:
                         failures = 0
+                        backoff.reset()
                         yield batch
                 if is_last:
                     return
@@ -99,16 +103,18 @@ class LogFollower:
                 self._report(str(error) if failures >= LAST_ATTEMPTS else None)
                 is_lost = isinstance(error, Rejected | ServerError) and failures >= LAST_ATTEMPTS
                 if is_last and (is_lost or isinstance(error, NotFound)):
-                    self.trouble = str(error)
+                    self.problem = str(error)
                     return
             if time.monotonic() - self._grew_at >= self._idle:
-                self._idle = min(self._idle * 4, LONGEST_IDLE)
-            pause = min(0.25 * 2 ** min(failures, 6), 10)
+                self._idle = min(self._idle * 4, MAX_IDLE)
+            if not failures:
+                backoff.reset()
+            pause = backoff.next_pause()
             await (asyncio.sleep(pause) if is_last else wait_at_most(pause, self._ended))
 
-    def _report(self, trouble: str | None) -> None:
-        if trouble != self.trouble:
-            self.trouble = trouble
+    def _report(self, problem: str | None) -> None:
+        if problem != self.problem:
+            self.problem = problem
             self._changed()
 
     async def _read(self, *, follow: bool) -> AsyncGenerator[list[LogLine], None]:
@@ -118,13 +124,14 @@ class LogFollower:
         if self._stamp:
             query["sinceTime"] = self._stamp  # The server rounds it down to a second, so lines come again.
         repeats = self._given if self._stamp else None
-        timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=ANSWER_SECONDS + (self._idle if follow else 0))
+        timeout = aiohttp.ClientTimeout(sock_connect=10, sock_read=RESPONSE_TIMEOUT + (self._idle if follow else 0))
         with suppress(_Idle):
-            opening = self._client.open("GET", self._path, params=query, timeout=timeout, read_bufsize=BUFFER)
+            opening = self._client.open(
+                "GET", self._path, params=query, timeout=timeout, read_bufsize=READ_BUFFER_BYTES
+            )
             async with opening as response:
                 self._report(None)
-                _shrink_tls_buffers(response)
-                async for raw in split_lines(self._chunks(response, follow), LONGEST_LINE):
+                async for raw in split_lines(self._chunks(response, follow), MAX_LINE_BYTES):
                     lines = _parse(raw)
                     if repeats is not None:
                         lines, repeats = self._drop_repeats(lines, repeats)
@@ -168,24 +175,14 @@ class LogFollower:
         self._given = sum(line.stamp == stamp for line in lines) + (self._given if stamp == self._stamp else 0)
         self._stamp = stamp
         previous, self._grew_at = self._grew_at, time.monotonic()
-        self._idle = SHORTEST_IDLE if self._grew_at - previous < SHORTEST_IDLE else SPARSE_IDLE
+        self._idle = MIN_IDLE if self._grew_at - previous < MIN_IDLE else SPARSE_IDLE
 
 
 class _Idle(Exception):
-    pass
-
-
-def _shrink_tls_buffers(response: aiohttp.ClientResponse) -> None:
-    """From Python 3.11, asyncio keeps two of 256 KiB for each TLS connection, and has a setting for only one."""
-    transport: Any = response.connection and response.connection.transport
-    tls: Any = getattr(transport, "_ssl_protocol", None)
-    if hasattr(tls, "_ssl_buffer_view"):
-        transport.set_read_buffer_limits(BUFFER)
-        tls.max_size, tls._ssl_buffer = BUFFER, bytearray(BUFFER)
-        tls._ssl_buffer_view = memoryview(tls._ssl_buffer)
+    """A followed stream was closed because it was silent."""
 
 
 def _parse(raw: list[bytes]) -> list[LogLine]:
-    """What has no stamp is the kubelet's own complaint, or the end of a line that was already given."""
+    """Drop lines with no stamp. Such a line is an error from the kubelet, or the end of a line already given."""
     matches = filter(None, map(STAMPED.match, raw))
     return [LogLine(match[0][:-1].decode(), match.string[match.end() :]) for match in matches]

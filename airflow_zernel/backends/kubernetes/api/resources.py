@@ -1,9 +1,10 @@
-"""The kinds of object that the backend deals with, and how to read them."""
+"""The Kubernetes resources that the backend uses, and functions that read their objects."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from typing import Any
 
 Object = dict[str, Any]
@@ -12,6 +13,8 @@ CONTAINER_LISTS: tuple[str, ...] = ("initContainers", "containers")  # of a pod'
 
 @dataclass(frozen=True)
 class Resource:
+    """A kind of object, and where an API server serves it."""
+
     api_version: str
     kind: str
     plural: str
@@ -39,6 +42,7 @@ class Resource:
 CONFIG_MAPS = Resource("v1", "ConfigMap", "configmaps")
 EVENTS = Resource("v1", "Event", "events")
 PODS = Resource("v1", "Pod", "pods")
+POD_LOGS = Resource("v1", "Pod", "pods/log")
 SECRETS = Resource("v1", "Secret", "secrets")
 SERVICES = Resource("v1", "Service", "services")
 ACCESS_REVIEWS = Resource("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews", False)
@@ -54,7 +58,7 @@ VOLCANO_QUEUES = Resource(POD_GROUPS.api_version, "Queue", "queues", False)
 
 
 def dig(value: Any, *keys: str) -> Any:
-    """A nested field, or None if any level of it is missing."""
+    """Return a nested field, or None if any level of it is missing."""
     for key in keys:
         if not isinstance(value, Mapping):
             return None
@@ -67,7 +71,17 @@ def condition(item: Object | None, type_: str, status: str = "True") -> Object |
     return next((each for each in conditions if each["type"] == type_ and each["status"] == status), None)
 
 
+def is_deleted(item: Object | None) -> bool:
+    """Whether its deletion has begun. A grace period or a finalizer may still keep it."""
+    return dig(item, "metadata", "deletionTimestamp") is not None
+
+
+def unix_time(stamp: str | None) -> float | None:
+    """Parse a time stamp. A container that could not start has 1970 as its start, which gives None."""
+    return (datetime.fromisoformat(stamp.replace("Z", "+00:00")).timestamp() or None) if stamp else None
+
+
 def reference(owner: Object, **fields: Any) -> Object:
-    """An entry of `ownerReferences`: the cluster deletes whatever holds it when `owner` goes."""
+    """Return an entry for `ownerReferences`. The cluster deletes an object that has it when `owner` goes."""
     name, uid = owner["metadata"]["name"], owner["metadata"]["uid"]
     return {"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": name, "uid": uid, **fields}

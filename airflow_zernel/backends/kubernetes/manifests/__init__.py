@@ -1,1 +1,1 @@
-"""Run a manifest that the user wrote, of any kind, with no agent in its pods."""
+"""The strategy for a manifest that the user wrote. No agent runs, and its controller gives the verdict."""

@@ -13,10 +13,11 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 
-from airflow_zernel.backends.kubernetes import names, preflight
-from airflow_zernel.backends.kubernetes.api.client import Client, NotFound
+from airflow_zernel.backends.kubernetes.api.client import ApiClient, NotFound
+from airflow_zernel.backends.kubernetes.api.discovery import discover, require_permissions
 from airflow_zernel.backends.kubernetes.api.resources import CONFIG_MAPS, Object, Resource, dig
-from airflow_zernel.backends.kubernetes.manifests import api
+from airflow_zernel.backends.kubernetes.common import names
+from airflow_zernel.backends.kubernetes.manifests import objects
 from airflow_zernel.backends.kubernetes.manifests.job import ManifestJob
 from airflow_zernel.core.errors import Conflict, Refused
 from airflow_zernel.core.log import Log
@@ -32,9 +33,9 @@ KEPT_WITH_THE_JOB = ("PersistentVolumeClaim", "PersistentVolume", "TrainingRunti
 
 
 class Companions:
-    """`items` are the objects themselves, in the order of the manifest's references to them."""
+    """Creates, shares and deletes the objects beside one job. `items` are in the order of `manifest.companions`."""
 
-    def __init__(self, client: Client, job: ManifestJob) -> None:
+    def __init__(self, client: ApiClient, job: ManifestJob) -> None:
         self._client, self._job, self._record = client, job, job.record
         self._me = f"{job.namespace}/{job.record.slot}/{job.record.generation}"
 
@@ -44,20 +45,20 @@ class Companions:
         There is no dry run, since one may need another to exist, as a RoleBinding does its Role.
         """
         for ref, item in self._paired(items):
-            resource, (namespace, name) = await api.resource_of(self._client, item), self._place(ref)
+            resource, (namespace, name) = await objects.resource_of(self._client, item), self._place(ref)
             if await self._client.get(resource, namespace, name):
                 continue
             if ref.kind in PERMANENT:
-                with api.as_bad_spec(item):
+                with objects.as_bad_spec(item):
                     await self._client.ensure(resource, namespace, item)
             else:
-                await preflight.require_permissions(self._client, namespace, [("delete", resource)])
+                await require_permissions(self._client, namespace, [("delete", resource)])
 
     async def join(self, items: Sequence[Object], record: Object, log: Log) -> None:
         """Create those that are missing, and become a user of those that are ours. `record` refers to the job's."""
         for ref, item in self._paired(items):
             if ref.kind not in PERMANENT:
-                resource = await api.resource_of(self._client, item)
+                resource = await objects.resource_of(self._client, item)
                 # The cluster deletes an object with the last of its owners, should someone delete their records.
                 may_own = resource.namespaced and self._place(ref)[0] == self._job.namespace
                 owners = [record] if may_own and ref.kind not in KEPT_WITH_THE_JOB else []
@@ -66,7 +67,7 @@ class Companions:
 
     async def leave(self) -> None:
         for ref in reversed(self._job.manifest.companions):
-            if resource := await api.discover(self._client, ref.api_version, ref.kind):
+            if resource := await discover(self._client, ref.api_version, ref.kind):
                 while not await self._try_to_leave(resource, ref):
                     pass
 
@@ -76,12 +77,12 @@ class Companions:
         namespace, name = self._place(ref)
         with suppress(Conflict):
             if found := await self._client.get(resource, namespace, name):
-                api.wait_if_dying(found, self._record.spec.start_timeout)
+                objects.raise_if_being_deleted(found, self._record.spec.start_timeout)
                 return await self._try_to_share(resource, found, item, owners, log)
-            with api.as_bad_spec(item):
+            with objects.as_bad_spec(item):
                 await self._client.create(resource, namespace, self._body(resource, ref, item, owners))
             if ref.kind == "PersistentVolumeClaim" and self._record.spec.cleanup != "never":
-                log.warning(f"the {ref.kind} {name} goes with the job. To keep its data, create it beforehand.")
+                log.warning(f"The {ref.kind} {name} is deleted with the job. To keep its data, create it beforehand.")
             return True
         return False
 
@@ -97,7 +98,7 @@ class Companions:
                     "content. Give it a name of its own in each task and run, with a template."
                 )
             if differs and resource.kind not in KEPT_WITH_THE_JOB:  # It was left behind.
-                await api.delete(self._client, resource, found, if_same="resourceVersion")
+                await objects.delete_if_unchanged(self._client, resource, found)
                 return False
             users = [*(_users(found) if resource.kind in KEPT_WITH_THE_JOB else running), self._me]
             try:
@@ -105,7 +106,7 @@ class Companions:
             except NotFound:
                 return False
         if differs:
-            log.warning(f"the {what} exists already, with other content than the manifest's, and is used as it is.")
+            log.warning(f"The {what} exists already, with other content than the manifest's, and is used as it is.")
         elif not self._job.owns(found):
             log.info(f"The {what} exists already, and is used as it is.")
         return True
@@ -125,7 +126,7 @@ class Companions:
             if others:
                 await self._set_users(resource, found, others, [])
             else:
-                await api.delete(self._client, resource, found, if_same="resourceVersion")
+                await objects.delete_if_unchanged(self._client, resource, found)
             return True
         return False
 
@@ -135,7 +136,7 @@ class Companions:
         return cleanup == "never" or (cleanup == "on_success" and self._record.state != "succeeded")
 
     async def _other_running_users(self, found: Object) -> list[str]:
-        """A job may end, or lose its record, without leaving. Those of other namespaces are taken at their word."""
+        """Return the other users that still run. Those in other namespaces cannot be checked, so they count."""
         home, others = self._job.namespace, [user for user in _users(found) if user != self._me]
         if not others:
             return []
@@ -150,7 +151,7 @@ class Companions:
         metadata["annotations"][USERS] = " ".join(users)
         others = (each for each in metadata.get("ownerReferences", ()) if each["name"] != self._record.slot)
         metadata["ownerReferences"] = [*others, *owners]
-        await self._client.call("PUT", api.path_of(resource, found), found)
+        await self._client.call("PUT", objects.path_of(resource, found), found)
 
     def _paired(self, items: Sequence[Object]) -> list[tuple[Companion, Object]]:
         pairs = zip(self._job.manifest.companions, items, strict=True)
@@ -181,7 +182,7 @@ def _differs(found: Object, item: Object) -> bool:
 
 
 def _digest(item: Object) -> str:
-    """Without its metadata, whose labels may well name the run."""
+    """Hash the object without its metadata, whose labels often name the run."""
     return hashlib.sha256(json.dumps({**item, "metadata": None}, sort_keys=True).encode()).hexdigest()
 
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from airflow_zernel.backends.kubernetes import names
 from airflow_zernel.backends.kubernetes.api.resources import Object, dig
-from airflow_zernel.backends.kubernetes.manifests.kinds import JOB, find, kind_of
+from airflow_zernel.backends.kubernetes.common import names
+from airflow_zernel.backends.kubernetes.manifests.kinds import JOB, mappings_at, rules_for
 
 SERVER_FIELDS = (
     *("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields", "selfLink"),
@@ -24,7 +24,7 @@ JOB_LABELS = [f"{group}{key}" for group in ("", "batch.kubernetes.io/") for key 
 
 
 def as_written(item: Object) -> Object:
-    """The object as it was before a cluster took it in, if one ever did. It is changed in place."""
+    """Return the object without the fields that a cluster has added. It is changed in place."""
     item.pop("status", None)
     metadata = item["metadata"] = item.get("metadata") or {}
     if metadata.get("uid") or metadata.get("resourceVersion"):
@@ -35,7 +35,7 @@ def as_written(item: Object) -> Object:
     _drop(metadata, SERVER_FIELDS)
     for entries in filter(None, (metadata.get("labels"), metadata.get("annotations"))):
         _drop(entries, [key for key in entries if key.startswith(SERVER_KEYS)])
-    if kind_of(item) is JOB and not dig(item, "spec", "manualSelector"):
+    if rules_for(item) is JOB and not dig(item, "spec", "manualSelector"):
         _drop_generated_selector(item)
     return item
 
@@ -43,7 +43,7 @@ def as_written(item: Object) -> Object:
 def _drop_generated_selector(job: Object) -> None:
     _drop(job.get("spec") or {}, ["selector"])
     for path in ("metadata.labels", "spec.template.metadata.labels"):
-        for labels, _ in find(job, path):
+        for labels, _ in mappings_at(job, path):
             _drop(labels, JOB_LABELS)
 
 

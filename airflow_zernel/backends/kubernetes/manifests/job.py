@@ -8,9 +8,9 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from airflow_zernel.backends.kubernetes import names
 from airflow_zernel.backends.kubernetes.api.resources import Object, dig
-from airflow_zernel.backends.kubernetes.manifests.kinds import Kind, find, kind_of
+from airflow_zernel.backends.kubernetes.common import names
+from airflow_zernel.backends.kubernetes.manifests.kinds import KindRules, mappings_at, rules_for
 from airflow_zernel.core.errors import Refused
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.spec import Manifest
@@ -19,19 +19,21 @@ DEADLINE = "activeDeadlineSeconds"
 # Airflow keeps the limits while it is there, and says more than a controller does.
 DEADLINE_MARGIN = 30
 # Controllers add a role, indices and more to a job's name, and a pod's host name holds 63 characters.
-LONGEST_STEM = 12
+MAX_STEM_LENGTH = 12
 
 
 @dataclass(frozen=True)
 class ManifestJob:
+    """One generation of a manifest's job: its name, its selectors, and the object to create."""
+
     record: Record
     manifest: Manifest
     namespace: str
 
     @cached_property
-    def kind(self) -> Kind:
-        if kind := kind_of(self.manifest.job, self.manifest.custom_kind):
-            return kind
+    def rules(self) -> KindRules:
+        if rules := rules_for(self.manifest.job, self.manifest.custom_kind):
+            return rules
         raise Refused(f"This version of airflow-zernel does not know the kind of {self.manifest.title}. Upgrade it.")
 
     @cached_property
@@ -43,31 +45,31 @@ class ManifestJob:
         if self.manifest.keeps_name:
             return str(self.manifest.job["metadata"]["name"])
         words = re.sub(r"[^a-z0-9]+", "-", self.manifest.name.lower()).lstrip("-0123456789")
-        return f"{words[:LONGEST_STEM].rstrip('-') or 'job'}-{self.key}"
+        return f"{words[:MAX_STEM_LENGTH].rstrip('-') or 'job'}-{self.key}"
 
     @property
     def title(self) -> str:
-        return f"{self.kind.name} {self.name}"
+        return f"{self.rules.name} {self.name}"
 
     @property
     def pod_selectors(self) -> list[str]:
-        """A pod is the job's if it matches any."""
+        """Label selectors for its pods. A pod belongs to the job if it matches any."""
         own = [f"{names.JOB}={self.record.slot},{names.GENERATION}={self.record.generation}"]
-        return own * bool(self.kind.templates) + ([self.kind.pods.format(name=self.name)] if self.kind.pods else [])
+        return own * bool(self.rules.templates) + ([self.rules.pods.format(name=self.name)] if self.rules.pods else [])
 
     @property
     def time_to_live(self) -> str | None:
-        """The field, if the manifest sets it."""
-        path = self.kind.time_to_live
+        """The path of the time-to-live field, if the manifest sets it."""
+        path = self.rules.time_to_live
         return path if path and dig(self.manifest.job, *path.split(".")) is not None else None
 
     @property
     def dropped_field(self) -> str | None:
-        """A time to live could take the verdict away unseen. A job that nobody waits for has no other clean-up."""
+        """The time to live, if we leave it out so as not to miss the end. A job that nobody waits for keeps it."""
         return self.time_to_live if self.record.spec.wait_for_completion else None
 
     def owns(self, item: Object) -> bool:
-        """A name proves nothing, since the user may have chosen it."""
+        """Whether the object has this generation's labels. A name proves nothing, since the user may have chosen it."""
         labels = dig(item, "metadata", "labels") or {}
         return (labels.get(names.JOB), labels.get(names.GENERATION)) == (self.record.slot, str(self.record.generation))
 
@@ -75,7 +77,7 @@ class ManifestJob:
         job = copy.deepcopy(self.manifest.job)
         job["metadata"].pop("generateName", None)
         job["metadata"].update(name=self.name, namespace=self.namespace)
-        templates = [template for path in self.kind.templates for template, _ in find(job, path)]
+        templates = [template for path in self.rules.templates for template, _ in mappings_at(job, path)]
         for item in (job, *templates):
             self.label(item)
         if self.dropped_field:
@@ -90,15 +92,15 @@ class ManifestJob:
             _mapping(item, "metadata", field).update(entries)
 
     def _add_deadlines(self, job: Object, templates: list[Object], now: float) -> None:
-        """For when Airflow is gone. A pod's clock also runs while it starts, and a job's while it is queued too."""
+        """Add limits for when Airflow is gone. A pod's clock also runs as it starts, and a job's in the queue too."""
         spec, deadline = self.record.spec, self.record.deadline
         left = max(deadline - now, 0) if deadline else math.inf
         for_pod = (spec.run_timeout or math.inf) + spec.start_timeout
-        for template in () if self.kind.replaces_pods else templates:
+        for template in () if self.rules.replaces_pods else templates:
             _limit(template, "spec", min(left, for_pod))
-        if self.kind.deadline:
-            path, _, field = self.kind.deadline.rpartition(".")
-            for parent, _ in find(job, path):
+        if self.rules.deadline:
+            path, _, field = self.rules.deadline.rpartition(".")
+            for parent, _ in mappings_at(job, path):
                 _limit(parent, field, min(left, for_pod + spec.queue_timeout))
 
 
@@ -111,7 +113,7 @@ def _limit(parent: Object, field: str, seconds: float) -> None:
 
 
 def _mapping(item: Object, *path: str) -> Object:
-    """The one at the path, which is made if it is missing. A wrong type is left for the API server to name."""
+    """Return the mapping at the path, and create it if it is missing. The API server reports a wrong type."""
     for key in path:
         if item.get(key) is None:
             item[key] = {}

@@ -1,4 +1,4 @@
-"""The kinds of job that a manifest may hold, one row each: where its pods are described, and how its end is told."""
+"""The kinds of job that a manifest may hold, one row each: where its pods are described, and how it reports its end."""
 
 from __future__ import annotations
 
@@ -15,14 +15,34 @@ TIME_TO_LIVE = "spec.ttlSecondsAfterFinished"
 MESSAGES = ("message", "state.message", "applicationState.errorMessage", "reason")
 
 
-class Outcome(NamedTuple):
+class JobOutcome(NamedTuple):
+    """How a job ended, in its controller's words."""
+
     state: Literal["succeeded", "failed"]
-    words: str  # the controller's own
+    reason: str  # a word, such as BackoffLimitExceeded
+    message: str = ""
+    detail: str = ""  # the `status.reason` of a kind that reports no conditions
+
+    @property
+    def text(self) -> str:
+        return f"{self.reason}: {self.message}".rstrip(": ")
+
+    @property
+    def is_past_deadline(self) -> bool:
+        """The training operator says so only in its message."""
+        marks = ("DeadlineExceeded", "specified deadline")
+        return any(mark in said for mark in marks for said in (self.reason, self.detail, self.message))
+
+    @property
+    def is_invalid(self) -> bool:
+        return "Validation" in self.reason or "Validation" in self.detail
 
 
 @dataclass(frozen=True)
-class Kind:
-    """A path is field names with dots between them, and `*` for every item of a list or mapping.
+class KindRules:
+    """How to follow one kind of job.
+
+    A path is field names with dots between them, and `*` for every item of a list or mapping.
 
     A rule is `condition=TYPE` or `PATH=VALUE`, or several with commas between them that must all hold.
     """
@@ -40,18 +60,18 @@ class Kind:
     roles: tuple[str, ...] = ()  # those in its pods' host names, NAME-ROLE-INDEX, that no template's place tells
     replaces_pods: bool = False  # even after the job's end, so that only deleting the job frees them
 
-    def outcome(self, job: Object) -> Outcome | None:
+    def outcome(self, job: Object) -> JobOutcome | None:
         if rule := next((rule for rule in self.failed if _holds(rule, job)), None):
-            return Outcome("failed", _words(rule, job))
+            return _outcome("failed", rule, job)
         if rule := next((rule for rule in self.succeeded if _holds(rule, job)), None):
             if self is POD and ("deletionTimestamp" in job["metadata"] or condition(job, "DisruptionTarget")):
-                return Outcome("failed", "It was told to stop, and only then exited 0.")
-            return Outcome("succeeded", _words(rule, job))
+                return JobOutcome("failed", "Stopped", "The pod was told to stop, and only then exited 0.")
+            return _outcome("succeeded", rule, job)
         return None
 
 
-def _kubeflow(name: str, prefix: str) -> Kind:
-    return Kind(
+def _kubeflow(name: str, prefix: str) -> KindRules:
+    return KindRules(
         name,
         "kubeflow.org",
         ("v1",),
@@ -63,8 +83,8 @@ def _kubeflow(name: str, prefix: str) -> Kind:
     )
 
 
-POD = Kind("Pod", "", ("v1",), ("status.phase=Succeeded",), ("status.phase=Failed",), templates=("",))
-JOB = Kind(
+POD = KindRules("Pod", "", ("v1",), ("status.phase=Succeeded",), ("status.phase=Failed",), templates=("",))
+JOB = KindRules(
     "Job",
     "batch",
     ("v1",),
@@ -82,7 +102,7 @@ KINDS = {
     "JAXJob": _kubeflow("JAXJob", "jax"),
     "MXJob": _kubeflow("MXJob", "mx"),
     "MPIJob": replace(_kubeflow("MPIJob", "mpi"), versions=("v2beta1", "v1")),
-    "TrainJob": Kind(
+    "TrainJob": KindRules(
         "TrainJob",
         "trainer.kubeflow.org",
         ("v1alpha1",),
@@ -93,7 +113,7 @@ KINDS = {
         deadline="spec",
         roles=("node", "launcher"),
     ),
-    "JobSet": Kind(
+    "JobSet": KindRules(
         "JobSet",
         "jobset.x-k8s.io",
         ("v1alpha2",),
@@ -105,7 +125,7 @@ KINDS = {
     ),
     "Job": JOB,
     "Pod": POD,
-    "VolcanoJob": Kind(
+    "VolcanoJob": KindRules(
         "Job",
         "batch.volcano.sh",
         ("v1alpha1",),
@@ -114,7 +134,7 @@ KINDS = {
         templates=("spec.tasks.*.template",),
         time_to_live=TIME_TO_LIVE,
     ),
-    "RayJob": Kind(
+    "RayJob": KindRules(
         "RayJob",
         "ray.io",
         ("v1",),
@@ -130,7 +150,7 @@ KINDS = {
         deadline="spec",  # Its time to live is that of its cluster, and so stands.
         replaces_pods=True,
     ),
-    "SparkApplication": Kind(
+    "SparkApplication": KindRules(
         "SparkApplication",
         "sparkoperator.k8s.io",
         ("v1beta2",),
@@ -143,33 +163,29 @@ KINDS = {
 }
 
 
-def kind_of(item: Object, custom: CustomKind | None = None) -> Kind | None:
-    """None for an object that is no job."""
+def rules_for(item: Object, custom: CustomKind | None = None) -> KindRules | None:
+    """Return the rules of an object's kind, or None if it is not a job."""
     group, _, version = item["apiVersion"].rpartition("/")
     if custom and custom.kind == item["kind"]:
         ends = tuple(custom.succeeded), tuple(custom.failed)
-        return Kind(
+        return KindRules(
             custom.kind, group, (version,), *ends, pods=custom.pods, time_to_live=TIME_TO_LIVE, replaces_pods=True
         )
     return next((kind for kind in KINDS.values() if (kind.group, kind.name) == (group, item["kind"])), None)
 
 
-def is_suspended(job: Object) -> bool:
-    return bool(dig(job, "spec", "suspend") or dig(job, "spec", "runPolicy", "suspend"))
-
-
-def find(item: Any, path: str, count: int = 1) -> Iterator[tuple[Object, int]]:
-    """Each mapping at the path, and how many times over its controller makes it."""
+def mappings_at(item: Any, path: str, count: int = 1) -> Iterator[tuple[Object, int]]:
+    """Yield each mapping at the path, and how many copies of it the controller creates."""
     key, _, rest = path.partition(".")
     if isinstance(item, dict):
         count *= next((item[field] for field in COUNTS if isinstance(item.get(field), int)), 1)
         if not key:
             yield item, count
         for child in item.values() if key == "*" else [item.get(key)] if key else ():
-            yield from find(child, rest, count)
+            yield from mappings_at(child, rest, count)
     elif isinstance(item, list) and key == "*":
         for child in item:
-            yield from find(child, rest, count)
+            yield from mappings_at(child, rest, count)
 
 
 def _terms(rule: str) -> list[list[str]]:
@@ -187,10 +203,10 @@ def _as_json(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _words(rule: str, job: Object) -> str:
+def _outcome(state: Literal["succeeded", "failed"], rule: str, job: Object) -> JobOutcome:
     path, value = _terms(rule)[-1]
     if path == "condition":
         said = condition(job, value) or {}
-        return f"{said.get('reason') or value}: {said.get('message', '')}".rstrip(": ")
+        return JobOutcome(state, said.get("reason") or value, said.get("message", ""))
     messages = (dig(job, "status", *field.split(".")) for field in MESSAGES)
-    return f"{value}: {next(filter(None, messages), '')}".rstrip(": ")
+    return JobOutcome(state, value, str(next(filter(None, messages), "")), str(dig(job, "status", "reason") or ""))

@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 
 from airflow_zernel.agent.reporting.output import MAX_LINE_LENGTH, TAIL_WIDTH
-from airflow_zernel.backends.kubernetes.api.client import Client
+from airflow_zernel.backends.kubernetes.api.client import ApiClient
 from airflow_zernel.backends.kubernetes.api.logs import LogFollower, LogLine
-from airflow_zernel.backends.kubernetes.api.resources import PODS, Object, dig
+from airflow_zernel.backends.kubernetes.api.resources import Object, dig
 from airflow_zernel.core.errors import ZernelError
 from airflow_zernel.core.facts import Lines
 from airflow_zernel.core.record import Mark
@@ -21,12 +21,16 @@ TAIL_LINES, TAIL_BYTES = 200, 4 * 2**20
 Put = Callable[[Lines], Awaitable[None]]
 
 
-class Output:
-    """A position is a line's stamp, the number of the first line that has that stamp, and the container's run."""
+class ContainerOutput:
+    """Copies one container's log.
 
-    def __init__(self, client: Client, pod: Object, container: str, start: Lines, mark: Mark, put: Put) -> None:
+    A position is a line's stamp, the number of the first line that has that stamp, and the container's run.
+    """
+
+    def __init__(self, client: ApiClient, pod: Object, container: str, start: Lines, mark: Mark, put: Put) -> None:
         """`start` has no lines: it gives the stream, the node and the tag. `mark` is how far the log has got."""
         self._client, self._start, self._put = client, start, put
+        self._pod, self._container = pod, container
         self._where = pod["metadata"]["namespace"], pod["metadata"]["name"], container
         self._stamp, first, run = (mark.position or " 0 0").split(" ")
         self._first = self._count = int(first)
@@ -61,21 +65,16 @@ class Output:
             elif self._restarts > read or self._is_running:
                 await self._copy(run := min(read + 1, self._restarts))
                 read = run if self._restarts <= run + 1 else min(read, run - 1)
-            elif self._is_last:
+            elif self._is_last or self._is_gone:
                 return
             else:
                 await self._changed.wait()
 
     async def tail(self) -> list[str]:
-        """The last lines. An earlier watcher may have had them, so the kubelet is asked first."""
-        namespace, pod, container = self._where
-        query = {"container": container, "tailLines": str(TAIL_LINES), "limitBytes": str(TAIL_BYTES)}
-        tail = list(self._tail)
-        with suppress(ZernelError):
-            if self._logged and not self._is_gone:
-                async with self._client.open("GET", PODS.path(namespace, f"{pod}/log"), params=query) as response:
-                    tail = [_shown(line) for line in (await response.read()).rstrip(b"\n").split(b"\n")]
-        return [line[:TAIL_WIDTH] for line in tail]
+        """Return the last lines. An earlier watcher may have read them, so then the kubelet is asked first."""
+        asks_kubelet = self._logged and not self._is_gone
+        served = await read_tail(self._client, self._pod, self._container) if asks_kubelet else None
+        return served or list(self._tail)
 
     def _end_if_over(self) -> None:
         if self._reading:
@@ -92,8 +91,8 @@ class Output:
             async for batch in batches:
                 number = await self._resume_at(batch[0], run) if number is None else number
                 number = await self._pass_on(batch, number, run)
-        if follower.trouble:
-            await self._remark(f"The rest of this log cannot be read: {follower.trouble}", run)
+        if follower.problem:
+            await self._remark(f"The rest of this log cannot be read: {follower.problem}", run)
         elif is_past and number is None:  # It was silent, or the kubelet has removed its container.
             await self._remark(_lost_runs(run, run + 1), run + 1)
 
@@ -126,11 +125,19 @@ class Output:
         await self._put(Lines(start.stream, start.node, None, start.tag, [f"... {text}"], position))
 
 
+async def read_tail(client: ApiClient, pod: Object, container: str) -> list[str] | None:
+    """Return a container's last lines, or None if the kubelet does not serve them."""
+    with suppress(ZernelError):
+        tail = await client.read_log_tail(pod, container, TAIL_LINES, TAIL_BYTES)
+        return [_shown(line)[:TAIL_WIDTH] for line in tail.rstrip(b"\n").split(b"\n")]
+    return None
+
+
 def _lost_runs(first: int, end: int) -> str:
     which = f"run {end}" if end - first == 1 else f"runs {first + 1} to {end}"
     return f"Lines of this container's {which} may be missing here: the kubelet no longer has them."
 
 
 def _shown(line: bytes) -> str:
-    """What a terminal would end up showing of a progress bar."""
+    """Decode a line. Of a progress bar, keep what a terminal would show last."""
     return line.rstrip(b"\r").rpartition(b"\r")[2].decode(errors="backslashreplace")

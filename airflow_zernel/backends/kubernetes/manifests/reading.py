@@ -1,4 +1,4 @@
-"""From the documents that a user gave to one job and the objects beside it. All of it is pure."""
+"""Turn the documents that a user gave into one job and the objects beside it. All of it is pure."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 
 from airflow_zernel.backends.kubernetes.api.resources import Object, dig
 from airflow_zernel.backends.kubernetes.manifests.exported import as_written
-from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, POD, Kind, find, kind_of
+from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, POD, KindRules, mappings_at, rules_for
 from airflow_zernel.backends.kubernetes.manifests.references import needs_its_name
 from airflow_zernel.core import documents
 from airflow_zernel.core.errors import BadSpec
@@ -26,7 +26,9 @@ COUNT = re.compile(r"[0-9]{1,9}")
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParsedManifest:
+    """A user's manifest, split into what the record stores and what only the submitting worker holds."""
+
     manifest: Manifest
     companions: list[Object]  # whole, in the order of `manifest.companions`, and so never to be stored or shown
     namespace: str | None
@@ -34,7 +36,7 @@ class Reading:
 
 
 def objects_in(given: Any, where: str) -> list[Object]:
-    """`given` is YAML or JSON text, a dict, or a list of dicts."""
+    """Return the Kubernetes objects in `given`, which is YAML or JSON text, a dict, or a list of dicts."""
     text = given if isinstance(given, str) else _as_json(given, where)
     found = list(_flatten(documents.parse(text, where)))
     for number, item in enumerate(found, 1):
@@ -48,8 +50,10 @@ def without_secrets(item: Object) -> Object:
     return {key: value if key in ("apiVersion", "kind", "metadata", "type") else HIDDEN for key, value in item.items()}
 
 
-def read(objects: list[Object], namespace: str | None, custom: CustomKind | None, keep_name: bool | None) -> Reading:
-    """With a `namespace`, every object goes there, whatever its own says."""
+def read(
+    objects: list[Object], namespace: str | None, custom: CustomKind | None, keep_name: bool | None
+) -> ParsedManifest:
+    """Split the objects into the job and its companions. With a `namespace`, every object goes there."""
     job, kind = _the_job(objects, custom)
     if kind is POD and dig(job, "spec", "restartPolicy") in (None, "Always"):
         raise BadSpec("manifest: this Pod would never end. Set its spec.restartPolicy to Never or OnFailure.")
@@ -57,7 +61,7 @@ def read(objects: list[Object], namespace: str | None, custom: CustomKind | None
         raise BadSpec(f"keep_name: the {kind.name} has no metadata.name to keep.")
     others = [item for item in objects if item is not job]
     home = job["metadata"].get("namespace")
-    groups = [group for path in (*kind.templates, *kind.sized) for group in find(job, path)]
+    groups = [group for path in (*kind.templates, *kind.sized) for group in mappings_at(job, path)]
     manifest = Manifest(
         job=job,
         companions=[_companion(item, home, is_moved=bool(namespace)) for item in others],
@@ -65,7 +69,7 @@ def read(objects: list[Object], namespace: str | None, custom: CustomKind | None
         keeps_name=needs_its_name(job, kind, others) if keep_name is None else keep_name,
         gpus=sum(_gpus(group) * count for group, count in groups),
     )
-    return Reading(manifest, others, namespace or home, max(sum(count for _, count in groups), 1))
+    return ParsedManifest(manifest, others, namespace or home, max(sum(count for _, count in groups), 1))
 
 
 def _as_json(given: Any, where: str) -> str:
@@ -104,8 +108,8 @@ def _check_outline(item: Any, where: str) -> None:
             raise BadSpec(f"{where}: metadata.{field} should be a Kubernetes name, as text (got {value!r:.80}).")
 
 
-def _the_job(objects: list[Object], custom: CustomKind | None) -> tuple[Object, Kind]:
-    jobs = [(item, kind) for item in objects if (kind := kind_of(item, custom))]
+def _the_job(objects: list[Object], custom: CustomKind | None) -> tuple[Object, KindRules]:
+    jobs = [(item, kind) for item in objects if (kind := rules_for(item, custom))]
     if len(jobs) > 1:
         both = " and ".join(_title(job) for job, _ in jobs)
         raise BadSpec(f"manifest: it holds {len(jobs)} jobs, {both}. Give each a task of its own.")
@@ -140,7 +144,9 @@ def _companion(item: Object, home: str | None, *, is_moved: bool) -> Companion:
 
 def _gpus(group: Object) -> int:
     limits = (
-        each for path in ("spec.containers.*.resources.limits", "resourcesPerNode.limits") for each in find(group, path)
+        each
+        for path in ("spec.containers.*.resources.limits", "resourcesPerNode.limits")
+        for each in mappings_at(group, path)
     )
     amounts = [amount for limit, _ in limits for key, amount in limit.items() if GPU.fullmatch(key)]
     return sum(int(amount) for amount in (*amounts, dig(group, "gpu", "quantity")) if COUNT.fullmatch(str(amount)))

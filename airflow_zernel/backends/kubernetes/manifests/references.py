@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from airflow_zernel.backends.kubernetes.api.resources import Object, dig
-from airflow_zernel.backends.kubernetes.manifests.kinds import JOB, Kind
+from airflow_zernel.backends.kubernetes.manifests.kinds import JOB, KindRules
 
 NAME_LABELS = (
     "job-name",
@@ -25,7 +25,7 @@ NAME_LABELS = (
 INDEX = r"(\d+\b|\$\w+|\$?\{[^}\s]*\}|\$\(\w+\)|%[ds])"
 
 
-def needs_its_name(job: Object, kind: Kind, others: list[Object]) -> bool:
+def needs_its_name(job: Object, kind: KindRules, others: list[Object]) -> bool:
     name = job["metadata"].get("name")
     if not name:
         return False
@@ -40,7 +40,7 @@ def needs_its_name(job: Object, kind: Kind, others: list[Object]) -> bool:
     return any(map(pattern.search, texts)) or any(_selects(each, job["kind"], name) for each in mappings)
 
 
-def _host_names(job: Object, kind: Kind) -> list[str]:
+def _host_names(job: Object, kind: KindRules) -> list[str]:
     """Patterns for what follows the job's name and a hyphen."""
     if kind is JOB:
         subdomain = dig(job, "spec", "template", "spec", "subdomain")

@@ -10,8 +10,8 @@ from aiohttp import web
 from kubernetes.client import Configuration
 
 from airflow_zernel.backends.kubernetes.api import informer, logs
-from airflow_zernel.backends.kubernetes.api.client import Client, split_lines
-from airflow_zernel.backends.kubernetes.api.credentials import Credentials
+from airflow_zernel.backends.kubernetes.api.client import ApiClient, split_lines
+from airflow_zernel.backends.kubernetes.api.credentials import ApiCredentials
 from airflow_zernel.backends.kubernetes.api.informer import Label, Query, observe
 from airflow_zernel.backends.kubernetes.api.logs import LogFollower
 from airflow_zernel.backends.kubernetes.api.resources import PODS, PYTORCH_JOBS
@@ -35,7 +35,7 @@ class Server:
 
     def __init__(self, answers):
         self.answers, self.requests, self.logins, self.settings = list(answers), [], 0, {}
-        self.credentials = Credentials("scripted", self._load)
+        self.credentials = ApiCredentials("scripted", self._load)
 
     async def handle(self, request):
         self.requests.append(request)
@@ -69,7 +69,7 @@ async def serve(*answers, tls=None):
     await runner.setup()
     await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
     server.url = f"{'https' if tls else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
-    client = Client(server.credentials)
+    client = ApiClient(server.credentials)
     try:
         yield server, client
     finally:
@@ -209,11 +209,11 @@ async def test_jobs_share_one_watch_which_resumes_from_a_bookmark_and_lists_agai
     )
     async with (
         serve(*answers) as (server, _),
-        observe(server.credentials, QUERY, "a", go.set) as a,
+        observe(server.credentials, QUERY, "a", go.set, keep_deleted=True) as a,
         observe(server.credentials, QUERY, "b", go.set) as b,
     ):
         await until(lambda: len(server.requests) == 6)
-        assert (list(a.live), list(a.deleted), list(b.live), list(b.deleted)) == (["a2"], ["a1"], ["b1"], [])
+        assert (list(a.live), a.take_deleted(), list(b.live)) == (["a2"], [pod("a1", 1)], ["b1"])
     assert [request.query.get("resourceVersion") for request in server.requests] == [None, None, "1", "7", None, "9"]
 
 
@@ -240,6 +240,33 @@ async def test_a_silent_watch_is_replaced_and_only_a_lasting_outage_is_reported(
     assert sum("503: down" in (outage or "") for _, outage in outages) == 1
 
 
+@in_a_loop
+async def test_a_view_keeps_no_deleted_object_unless_asked_and_then_only_until_it_is_taken(monkeypatch, tmp_path):
+    churn = [{"type": change, "object": pod(f"a{n}", n)} for n in range(500) for change in ("ADDED", "DELETED")]
+    async with (
+        serve(listing(1), churn) as (server, _),
+        observe(server.credentials, QUERY, "a", lambda: None) as plain,
+        observe(server.credentials, QUERY, "a", lambda: None, keep_deleted=True) as keeping,
+    ):
+        await until(lambda: len(server.requests) == 3)
+        assert [len(view.take_deleted()) for view in (plain, keeping, keeping)] == [0, 500, 0]
+
+
+@in_a_loop
+async def test_a_shared_watch_that_crashes_tells_its_views_and_starts_again_for_the_next(monkeypatch, tmp_path):
+    woken = asyncio.Event()
+    async with (
+        serve({"not": "a list"}, listing(1, pod("a1", 1))) as (server, _),
+        observe(server.credentials, QUERY, "a", woken.set) as first,
+    ):
+        await woken.wait()
+        async with observe(server.credentials, QUERY, "a", woken.set) as second:
+            await until(lambda: second.is_synced)
+            assert (list(second.live), second.outage()) == (["a1"], None)
+            with pytest.raises(KeyError):
+                first.outage()
+
+
 def stamped(*lines):
     return b"".join(b"2030-01-02T00:00:0%d.000000000Z %s\n" % line for line in lines)
 
@@ -254,7 +281,7 @@ async def read_all(follower, texts, end_after=None):
 
 @in_a_loop
 async def test_each_line_of_a_log_comes_once_across_cuts_and_a_stalled_rotation(monkeypatch, tmp_path):
-    monkeypatch.setattr(logs, "SHORTEST_IDLE", 0.5)
+    monkeypatch.setattr(logs, "MIN_IDLE", 0.5)
     long, texts = b"x" * 200_000, []
     answers = (
         [stamped((1, b"a"), (2, b"b")), stamped((2, b"cut in half"))[:-5], lambda: b"b" in texts, BREAK],
@@ -276,7 +303,7 @@ async def test_the_log_of_an_ended_container_is_given_up_with_the_reason(monkeyp
         follower = LogFollower(client, "ml", "pod", "main")
         follower.end()
         assert await read_all(follower, []) == []
-    assert "no route to the node" in follower.trouble
+    assert "no route to the node" in follower.problem
 
 
 @in_a_loop

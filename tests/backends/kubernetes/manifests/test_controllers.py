@@ -167,7 +167,7 @@ def test_a_queued_job_gives_the_schedulers_reason_and_runs_in_its_turn(place, re
         job = volcano_job(place, GATED, **one_gpu)
         job["spec"]["queue"] = options["volcano_queue"]
     first = place.start(job).wait_for_log("] waiting", 2)
-    second = place.start(job).wait_for_log(f"Waiting: {scheduler.title()} has not admitted the job: ")
+    second = place.start(job).wait_for_log(f"Waiting: {scheduler.title()} has not admitted the job")
     wait_until(lambda: "quota" in second.log.rpartition("has not admitted")[2], lambda: f"a reason in {second.log}")
     first.mark("failed").wait()
     second.wait_for_log("] waiting", 2)

@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from airflow_zernel import ZernelManifestOperator
-from airflow_zernel.backends.kubernetes.manifests.foreign import watch_object
-from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, find
+from airflow_zernel.backends.kubernetes.external_jobs import watch_object
+from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, mappings_at
 from airflow_zernel.bridge.connections.clusters import Cluster
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.log import NoLog
@@ -61,11 +61,11 @@ def test_the_api_server_accepts_each_upstream_example(cluster, request, name):
             request.addfinalizer(lambda path=path: cluster.request("DELETE", path))
     body = install(cluster, job.body(time.time()))
     stored = cluster.create(body, "default", dryRun="All")
-    for path in job.kind.templates:
-        labels = [template["metadata"]["labels"] for template, _ in find(stored, path)]
+    for path in job.rules.templates:
+        labels = [template["metadata"]["labels"] for template, _ in mappings_at(stored, path)]
         assert labels
         assert all(each["airflow-zernel/job"] == job.record.slot for each in labels)
-    assert ("activeDeadlineSeconds" in str(stored)) == (job.kind.name != "SparkApplication")
+    assert ("activeDeadlineSeconds" in str(stored)) == (job.rules.name != "SparkApplication")
     assert job.manifest.keeps_name == (name == "jobset-pytorch-resnet.yaml")
 
 

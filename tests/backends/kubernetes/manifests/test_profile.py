@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from airflow_zernel import targets
-from airflow_zernel.backends.kubernetes.building import profile
+from airflow_zernel.backends.kubernetes.training.building import profile
 from tests.backends.kubernetes.manifests.place import document
 
 KJOB = "kjobctl.x-k8s.io/v1alpha1"

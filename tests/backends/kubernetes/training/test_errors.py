@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from airflow_zernel.backends.kubernetes.building.kinds import PyTorchJob
+from airflow_zernel.backends.kubernetes.training.building.builders import PyTorchJobBuilder
 from tests.backends.kubernetes.crds import install_copy
 from tests.support.namespaces import kinds
 from tests.support.waiting import wait_until
@@ -85,7 +85,9 @@ def test_a_namespace_without_rights_names_the_verb_and_the_resource(ns):
 
 
 def test_a_missing_crd_names_the_alternatives(ns, monkeypatch):
-    monkeypatch.setattr(PyTorchJob, "resource", replace(PyTorchJob.resource, api_version="absent.zernel.test/v1"))
+    monkeypatch.setattr(
+        PyTorchJobBuilder, "resource", replace(PyTorchJobBuilder.resource, api_version="absent.zernel.test/v1")
+    )
     diagnosis = ns.run(options={"kind": "PyTorchJob"}).diagnosis
 
     assert diagnosis["cause"] == "bad_spec"
@@ -98,7 +100,7 @@ def test_a_missing_crd_names_the_alternatives(ns, monkeypatch):
 def no_controller(ns, monkeypatch):
     """The target's options for a PyTorchJob that gets no pods."""
     idle = install_copy(ns.cluster, "pytorchjobs.kubeflow.org", "zernel-idle.test")
-    monkeypatch.setattr(PyTorchJob, "resource", replace(PyTorchJob.resource, api_version=idle))
+    monkeypatch.setattr(PyTorchJobBuilder, "resource", replace(PyTorchJobBuilder.resource, api_version=idle))
     ns.conn_id = ns.cluster.conn_id  # The Role does not cover the copy.
     return {"kind": "PyTorchJob", "namespace": ns.name}
 

@@ -6,7 +6,7 @@ from itertools import combinations
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from airflow_zernel.backends.kubernetes.backend import kind_of
+from airflow_zernel.backends.kubernetes.training.strategy import builder_for
 from airflow_zernel.core.errors import BadSpec
 from tests.backends.kubernetes.offline import REQUIRED, draft, env, main, mounted, required_keys
 
@@ -47,7 +47,7 @@ arguments = st.fixed_dictionaries(
 
 
 def job_of(options, defaults=None):
-    return kind_of(draft(options, defaults=defaults, nodes=2)[1]).job((), lambda warning: None)
+    return builder_for(draft(options, defaults=defaults, nodes=2)[1]).job((), lambda warning: None)
 
 
 def pod_of(site, own, options):

@@ -7,10 +7,10 @@ import pytest
 import yaml
 from kubernetes import client
 
-from airflow_zernel.backends.kubernetes.backend import kind_of
-from airflow_zernel.backends.kubernetes.building.options import resolve
-from airflow_zernel.backends.kubernetes.building.pod import node_plan
-from airflow_zernel.backends.kubernetes.building.presets import PRESETS
+from airflow_zernel.backends.kubernetes.training.building.arguments import resolve
+from airflow_zernel.backends.kubernetes.training.building.pod import node_plan
+from airflow_zernel.backends.kubernetes.training.building.presets import PRESETS
+from airflow_zernel.backends.kubernetes.training.strategy import builder_for
 from airflow_zernel.core.errors import BadSpec
 from tests.backends.kubernetes.offline import draft, env, main, manifests, mounted, pod, required_keys, requiring
 
@@ -311,7 +311,7 @@ def test_tcpxo_has_its_sidecar_devices_and_networks():
 def test_rdma_sources_its_nccl_settings_and_the_users_own_win():
     options, spec = {"network": "gke-rdma"}, {"env": {"NCCL_NET": "my net"}, "setup": "pip list"}
     _, record = draft(options, **spec)
-    plan = node_plan(kind_of(record).options, record, [], node="N", leader="leader")
+    plan = node_plan(builder_for(record).options, record, [], node="N", leader="leader")
 
     assert mounted(pod(options), "/usr/local/gib") == {"hostPath": {"path": "/home/kubernetes/bin/gib"}}
     assert plan.setup == ". /usr/local/gib/scripts/set_nccl_env.sh\nexport 'NCCL_NET=my net'\npip list"

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import yaml
 
-from airflow_zernel.backends.kubernetes.building.trainjob import TrainJob
+from airflow_zernel.backends.kubernetes.training.building.trainjob import TrainJobBuilder
 from airflow_zernel.bridge.connections.clusters import Cluster
 from airflow_zernel.core.errors import BadSpec, Unreachable
 from tests.backends.kubernetes.crds import install_copy
@@ -32,7 +32,7 @@ def check(ns, monkeypatch):
     def check(version, options=None, **spec):
         group = f"zernel-trainer-{version.replace('.', '-')}.test"
         copy = install_copy(ns.cluster, f"trainjobs.trainer.kubeflow.org{FILES[version]}", group)
-        monkeypatch.setattr(TrainJob, "resource", replace(TrainJob.resource, api_version=copy))
+        monkeypatch.setattr(TrainJobBuilder, "resource", replace(TrainJobBuilder.resource, api_version=copy))
         _, record = draft({"kind": "TrainJob", "runtime": "stock", "namespace": ns.name, **(options or {})}, **spec)
 
         async def attempt(backend):

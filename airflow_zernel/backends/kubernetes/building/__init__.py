@@ -1,1 +1,0 @@
-"""From a target's arguments to the objects that are submitted."""

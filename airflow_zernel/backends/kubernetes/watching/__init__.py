@@ -1,1 +1,0 @@
-"""From objects, events and logs to facts about a generation."""
