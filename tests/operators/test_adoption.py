@@ -22,7 +22,7 @@ def start(runner, site, **arguments):
 
 def test_a_retry_keeps_the_job_as_it_began_and_says_so(runner, site):
     retry = start(runner, site).drain().wait().retry(env={"RATE": "2"})
-    retry.wait_for_log("it keeps the env that it began with")
+    retry.wait_for_log("The job keeps the env that it began with")
     site.open_gate()
     assert retry.value["state"] == "succeeded"
     assert "Submitting" not in retry.log
