@@ -19,7 +19,7 @@ from airflow_zernel.core.job import Job
 from airflow_zernel.core.output.archive import Archive, Storage
 from airflow_zernel.core.output.relay import Relay, Room, ample_room
 from airflow_zernel.core.record import Record
-from airflow_zernel.core.tasks import cancel_all, finish_despite_cancel, result_of
+from airflow_zernel.core.tasks import cancel_all, finish_despite_cancel, name_of, result_of
 
 # A watcher that dies repeats the lines that it logged since it last saved its cursor,
 CURSOR_INTERVAL = 8.0
@@ -257,7 +257,7 @@ def _check(helpers: list[asyncio.Task[None]]) -> None:
     """Raise the error of any background task. None of them ends by itself."""
     for helper in filter(asyncio.Task.done, helpers):
         result_of(helper)
-        raise RuntimeError(f"A background task ended unexpectedly: {helper!r}")
+        raise RuntimeError(f"The background task {name_of(helper)} ended unexpectedly.")
 
 
 def _may_have_printed(record: Record, decision: Decision) -> bool:

@@ -10,13 +10,17 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-def result_of(task: asyncio.Future[T]) -> T:
+def name_of(task: asyncio.Task[Any]) -> str:
+    return str(getattr(task.get_coro(), "__qualname__", task.get_name()))
+
+
+def result_of(task: asyncio.Task[T]) -> T:
     """Return the result of a finished task that we did not cancel.
 
     Libraries sometimes leak a cancellation. Passed on as it is, it would look like an order to stop.
     """
     if task.cancelled():
-        raise RuntimeError(f"A background task was cancelled unexpectedly: {task!r}")
+        raise RuntimeError(f"The background task {name_of(task)} was cancelled unexpectedly.")
     return task.result()
 
 

@@ -29,6 +29,8 @@ class Checks:
         self._logged, self._counted, self._cut_off = set(), Counter(), set()
 
     def fail(self, promise, details):
+        if self._world.scheduler.current.is_dead:  # it is only being unwound
+            return
         self._world.trace(f"BROKEN: {promise}: {details}")
         self.broken.append(BrokenPromise(promise, details))
 

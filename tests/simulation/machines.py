@@ -99,7 +99,7 @@ class Generation:
     def end(self, agent, reason, ending=None, **details):
         if agent.state in ("preparing", "running") and not self.has_succeeded:
             own = {"reason": reason, "node": agent.index, "peer": None, "message": reason, "tail": [], **details}
-            agent.stop_signal = ending or own
+            agent.ending = ending or own
             self._enter(agent, "stopping")
             self._loop.call_later(self.spec.stop_grace * self.script.saving, self._finish, agent)
             self.settle()
@@ -173,12 +173,12 @@ class Generation:
 
     def _finish(self, agent):
         if agent.is_alive:
-            ending = agent.stop_signal
+            ending = agent.ending
             is_own = ending and ending["node"] == agent.index and ending["reason"] not in ("requested", "peer_lost")
             self._enter(agent, "succeeded" if self.has_succeeded else "failed" if is_own else "stopped")
 
     def _enter(self, agent, state):
-        now, ending = self._loop.time(), agent.stop_signal
+        now, ending = self._loop.time(), agent.ending
         agent.state = state
         agent.status = {"state": state, "node": agent.index, "age": now - agent.began}
         agent.status["ran"] = 0 if self.launched is None else now - self.launched

@@ -5,8 +5,8 @@ import time
 from functools import partial
 
 from airflow_zernel.agent.serve.records import accepts
-from airflow_zernel.backends.hosts.ledger import ReplicatedRecordStore
 from airflow_zernel.backends.remote.pool import Pool, at_once
+from airflow_zernel.backends.remote.records import ReplicatedRecordStore
 from airflow_zernel.core.errors import Conflict, NotStarted, Unreachable, UnreadableRecord
 from airflow_zernel.core.facts import Fault, Found, Lines, Node, Snapshot
 from airflow_zernel.core.record import Record

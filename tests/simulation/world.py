@@ -85,11 +85,10 @@ class World:
             self.airflow.begin_try()
             self._strike()
             self._calm_down()
+            for error in (each for each in self.scheduler.errors if "exception" in each):
+                self.checks.fail("no error ends silently", repr(error["exception"]))
         finally:
-            errors = [each for each in self.scheduler.errors if "exception" in each]
             self.scheduler.close()
-        for error in errors:
-            self.checks.fail("no error ends silently", repr(error["exception"]))
         return self.checks.broken
 
     def _strike(self):
@@ -104,7 +103,6 @@ class World:
                 self._advance(self.scheduler.now + 40, int(self.random.expovariate(1 / (gap if number else 120))) + 1)
             self.struck.append(kind := self.random.choice(kinds))
             self.trace(f"FAULT: {kind}")
-            self.scheduler.current = self.loop
             FAULTS[kind](self)
         self._calm_from = max(self._calm_from, self.scheduler.now)
 
@@ -134,6 +132,7 @@ class World:
         step, world, begun_at = self.scheduler.step, self.loop, self.steps
         while self.steps < begun_at + steps and (call := step(until)):
             self.steps += call.process is not world
+        self.scheduler.current = world
 
     def _advance_to_a_write(self, count):
         until, wanted = (

@@ -15,11 +15,11 @@ from airflow_zernel.agent.serve.containers import container_name
 from airflow_zernel.agent.serve.jobs import FoundNode
 from airflow_zernel.agent.serve.node import JoinInfo, folder_name
 from airflow_zernel.backends.hosts import preflight, watching
-from airflow_zernel.backends.hosts.ledger import ReplicatedRecordStore
 from airflow_zernel.backends.hosts.placing import Placer
 from airflow_zernel.backends.hosts.target import PoolTarget
 from airflow_zernel.backends.remote import upload
 from airflow_zernel.backends.remote.pool import HostsUnreachable, Pool, at_once
+from airflow_zernel.backends.remote.records import ReplicatedRecordStore
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import BadSpec, NotStarted, Refused, Unreachable
 from airflow_zernel.core.facts import Found, Lines, Node, Snapshot
