@@ -266,6 +266,7 @@ class Supervisor:
         if since >= interval or status["state"] != last.get("state"):
             self._reported = time.monotonic(), status
             self._journal.report({**status, **self._clocks()})
+            self._heartbeat.send()
 
     def _status(self) -> Status:
         status: Status = {"state": self._state, "node": self._node, "host": socket.gethostname()}

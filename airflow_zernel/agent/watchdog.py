@@ -38,7 +38,7 @@ TAKEN_OVER = "The agent did not respond, so its watchdog ended the job on this n
 
 
 class Watchdog:
-    """Decides when the job must stop, and tells the supervisor. Each step that the supervisor omits, it takes."""
+    """Decides when the job must stop, and tells the supervisor. If the supervisor hangs, it stops the job."""
 
     def __init__(self, plan: Plan, node: int, supervisor_pid: int, channel: Channel) -> None:
         self._plan, self._node, self._supervisor_pid, self._channel = plan, node, supervisor_pid, channel

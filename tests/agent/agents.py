@@ -31,6 +31,13 @@ def wait_for(name):
     while not (folder / name).exists():
         time.sleep(0.05)
 
+def report_step():
+    # The watchdog hears of each status before the next is made. So in the end it knows this rank and its step.
+    for count in (1, 2):
+        training.report(step=7, count=count)
+        while not (folder / "status.json").exists() or f'"count":{count}' not in (folder / "status.json").read_text():
+            time.sleep(0.05)
+
 def train_until_stopped():
     training.stopping()
     mark("training")

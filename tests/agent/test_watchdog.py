@@ -15,9 +15,9 @@ FOREVER = 3600
 LIMITS = (4, 15, 60)
 FREEZE_THE_SUPERVISOR = """
     training.stopping()
-    time.sleep(1)  # for a heartbeat that names this rank
+    report_step()
     os.kill(supervisor, signal.SIGSTOP)
-    training.stopping() or train_until_stopped()
+    train_until_stopped()
     """
 
 
@@ -34,19 +34,14 @@ STOPS = pytest.mark.parametrize(
 )
 
 
-def training(agent):
-    agent.wait_for("training")
-    wait_until(lambda: agent.status.get("step") == 7, "the rank's report to reach a status")
-    return agent
-
-
-REPORT = "training.report(step=7); time.sleep(1); "
+def start_training(agents, then, **plan):
+    return agents.start(f"report_step(); {then}", **plan).wait_for("training")
 
 
 @STOPS
 @pytest.mark.parametrize("frozen", ["nothing", "supervisor", "watchdog"])
 def test_a_stop_lets_the_ranks_save_and_leaves_a_true_status(agents, frozen, stop, outcome):
-    agent = training(agents.start(REPORT + "train_until_stopped()", stop_grace=FOREVER))
+    agent = start_training(agents, "train_until_stopped()", stop_grace=FOREVER)
     if frozen != "nothing":
         getattr(agent, frozen).suspend()
     stop(agent)
@@ -67,7 +62,7 @@ def test_a_time_limit_holds_with_a_frozen_supervisor(agents, field, name):
 
 
 def test_with_a_frozen_supervisor_a_rank_that_ignores_the_stop_is_killed_with_all_that_it_started(agents):
-    agent = training(agents.start(REPORT + "os.system('setsid sleep 3600 &'); ignore_the_stop()", stop_grace=1))
+    agent = start_training(agents, "os.system('setsid sleep 3600 &'); ignore_the_stop()", stop_grace=1)
     agent.supervisor.suspend()
     stop_by_file(agent)
     assert agent.outcome() == ("stopped", "requested")
@@ -89,11 +84,19 @@ def test_a_supervisor_that_freezes_during_the_grace_keeps_its_reason(agents):
 
 
 def test_a_stop_gets_past_a_hung_state_folder(agents):
-    agent = training(agents.start(REPORT + "train_until_stopped()", stop_grace=FOREVER))
+    agent = start_training(agents, "train_until_stopped()", stop_grace=FOREVER)
     os.mkfifo(agent.folder / f"status.json.{agent.supervisor.pid}")
     stop_by_sigterm(agent)
     assert agent.outcome() == ("failed", "signalled")
     assert agent.has("saved")
+
+
+def test_a_stop_gets_past_a_supervisor_that_hangs_on_a_file_while_its_threads_run(agents):
+    agent = agents.start("os.mkfifo(os.environ['ZERNEL_RESULT_FILE']); mark('training')", stop_grace=1)
+    with (agent.wait_for("training").folder / "result-0.json").open("wb"):  # which returns when the agent opens it
+        stop_by_file(agent)
+        assert agent.outcome() == ("stopped", "requested")
+    assert TAKEN_OVER in agent.output
 
 
 def test_a_stop_gets_past_a_checkpoint_dir_that_hangs_before_the_start(agents, tmp_path):
@@ -122,8 +125,9 @@ def test_a_stop_does_not_undo_a_success_whose_checkpoint_dir_hangs(agents, tmp_p
 
 
 def test_a_node_whose_supervisor_freezes_fences_itself(agents):
-    leader, frozen = agents.start_pair(REPORT + "train_until_stopped()", lost_after=8, stop_grace=FOREVER)
-    training(leader), training(frozen).supervisor.suspend()
+    leader, frozen = agents.start_pair("report_step(); train_until_stopped()", lost_after=8, stop_grace=FOREVER)
+    leader.wait_for("training")
+    frozen.wait_for("training").supervisor.suspend()
     for agent in (leader, frozen):
         assert agent.outcome() == ("stopped", "peer_lost")
         assert agent.status["ending"]["peer"] == 1
@@ -157,7 +161,7 @@ def test_a_job_of_one_node_goes_on_after_a_long_suspension(agents):
 
 @pytest.mark.parametrize(("killed", "code"), [("supervisor", 128 + signal.SIGKILL), ("watchdog", -signal.SIGKILL)])
 def test_a_killed_agent_leaves_no_process_and_claims_nothing(agents, killed, code):
-    agent = training(agents.start(REPORT + "os.system('setsid sleep 3600 &'); ignore_the_stop()"))
+    agent = start_training(agents, "os.system('setsid sleep 3600 &'); ignore_the_stop()")
     getattr(agent, killed).kill()
     assert agent.wait_until_gone().watchdog.returncode == code
     assert agent.status["state"] == "running"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.agent import protocol
-from airflow_zernel.agent.reporting.logfile import LogFile
+from airflow_zernel.agent.reporting.logfile import LogDirFile
 from airflow_zernel.agent.reporting.status import MAX_STATUS_BYTES, StatusFiles, shorten
 from airflow_zernel.agent.reporting.warner import Warner
 from airflow_zernel.agent.reporting.writer import HUNG_AFTER, BackgroundWriter
@@ -37,7 +37,7 @@ class Journal:
     def __init__(self, plan: Plan, node: int, redactor: Redactor) -> None:
         self.redactor = redactor
         self.files = StatusFiles(plan)
-        self.log_file: LogFile | None = None
+        self.log_file: LogDirFile | None = None
         self.warn = Warner(self.say)
         self.line_count = 0
         self.status: Status = {}  # the newest, as it was reported
@@ -48,9 +48,9 @@ class Journal:
         self._stdout = BackgroundWriter("writing its output", self._write_stdout)
         self._saver = BackgroundWriter("saving its status", lambda data: self.files.save(json.loads(data)))
 
-    def open_log_file(self, log_dir: str) -> LogFile:
+    def open_log_file(self, log_dir: str) -> LogDirFile:
         name = f"{self._plan.generation}-node-{self._node}.log"
-        self.log_file = LogFile(Path(log_dir, self._plan.job, name), self.say)
+        self.log_file = LogDirFile(Path(log_dir, self._plan.job, name), self.say)
         return self.log_file
 
     def say(self, text: str) -> None:

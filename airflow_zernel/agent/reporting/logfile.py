@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from pathlib import Path
 
 
-class LogFile:
+class LogDirFile:
     """Appends lines in the background. While the disk hangs, lines that do not fit the queue are counted."""
 
     def __init__(self, path: Path, say: Callable[[str], None]) -> None:
