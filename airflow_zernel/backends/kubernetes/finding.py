@@ -11,10 +11,7 @@ from typing import NamedTuple
 from airflow_zernel.backends.kubernetes.api.client import ApiClient, Forbidden, NotFound
 from airflow_zernel.backends.kubernetes.api.discovery import discover
 from airflow_zernel.backends.kubernetes.api.resources import (
-    JOBS,
     PODS,
-    PYTORCH_JOBS,
-    TRAIN_JOBS,
     Object,
     Resource,
     is_deleted,
@@ -22,11 +19,12 @@ from airflow_zernel.backends.kubernetes.api.resources import (
 from airflow_zernel.backends.kubernetes.common import names, stopping
 from airflow_zernel.backends.kubernetes.common.pods import is_alive, overdue_stop
 from airflow_zernel.backends.kubernetes.manifests.kinds import KINDS, KindRules, rules_for
+from airflow_zernel.backends.kubernetes.training.strategy import BUILDERS
 from airflow_zernel.core.errors import Conflict
 from airflow_zernel.core.facts import Found
 from airflow_zernel.core.record import Record
 
-TRAINING_RESOURCES = (JOBS, PYTORCH_JOBS, TRAIN_JOBS)
+TRAINING_RESOURCES = [builder.resource for builder in BUILDERS.values()]
 
 
 class _FoundJob(NamedTuple):
