@@ -110,7 +110,7 @@ class SlotSearch:
         metadata = pod["metadata"]
         if is_deleted(pod):
             return
-        if jobset := metadata["labels"].get(names.JOBSET_NAME):
+        if is_alive(pod) and (jobset := metadata["labels"].get(names.JOBSET_NAME)):
             await stopping.stop_jobs_of_jobset(self._client, self._namespace, jobset)
         try:
             with suppress(Conflict):

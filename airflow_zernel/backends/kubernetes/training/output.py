@@ -106,10 +106,12 @@ async def read_newest_status(
 
 
 async def _search_tail(client: ApiClient, pod: Object, container: str, previous: bool) -> Status | None:
+    size = -1
     for count in TAIL_LINES:
         tail = await client.read_log_tail(pod, container, count, MAX_TAIL_BYTES, previous=previous)
-        if len(tail) >= MAX_TAIL_BYTES:  # The server has cut off the newest lines.
+        if len(tail) == size or len(tail) >= MAX_TAIL_BYTES:  # That is all of it, or its newest lines are cut off.
             break
+        size = len(tail)
         events = (protocol.decode(line) for line in reversed(tail.split(b"\n")) if b'"status"' in line)
         if status := next((event.status for event in events if event and event.status), None):
             return status

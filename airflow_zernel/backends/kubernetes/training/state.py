@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from airflow_zernel.backends.kubernetes.api.resources import Object, condition, dig
+from airflow_zernel.backends.kubernetes.api.resources import Object, condition, dig, is_deleted
 from airflow_zernel.backends.kubernetes.common import pod_faults, queues
 from airflow_zernel.backends.kubernetes.common.explanations import Explanations
 from airflow_zernel.backends.kubernetes.common.wait_reasons import StartWait
@@ -83,7 +83,7 @@ class TrainingState:
 
     @cached_property
     def is_deleted(self) -> bool:
-        return self.is_gone or bool(dig(self.job, "metadata", "deletionTimestamp"))
+        return self.is_gone or is_deleted(self.job)
 
     @cached_property
     def _unseen(self) -> set[int]:
