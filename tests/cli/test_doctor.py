@@ -50,7 +50,7 @@ def test_it_runs_a_job_on_two_pods_and_leaves_nothing(site):
 
 
 @pytest.mark.slow
-def test_it_says_how_to_mend_a_python_without_pytorch(tmp_path):
+def test_it_says_how_to_fix_a_python_without_pytorch(tmp_path):
     run_command(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
 
     done = doctor("--local", "-o", f"python={tmp_path}/bare/bin/python", "-o", f"state_dir={tmp_path}/state")
