@@ -16,10 +16,13 @@ from airflow_zernel.core.signatures import Signature, built_in
 MAX_SEARCH_SECONDS = 0.02
 MAX_TOTAL_SECONDS = 0.1
 
-_compile_site = functools.lru_cache(maxsize=4096)(regex.compile)
+# An escape, or else a brace that begins no repeat.
+ESCAPE_OR_BRACE = re.compile(r"\\N\{|\\.|(\{)(?![\d,]*\})")
 
 
 class Match(NamedTuple):
+    """A signature, and the line that it matches."""
+
     signature: Signature
     line: str
 
@@ -71,6 +74,12 @@ class Matcher:
                 self._seconds_left -= time.thread_time() - began
         self.skipped[pattern] = None
         return False
+
+
+@functools.lru_cache(maxsize=4096)
+def _compile_site(pattern: str) -> regex.Pattern[str]:
+    """Compile with `regex`, which has a time limit. Unlike `re`, it would read `{e}` as "allow any mistakes"."""
+    return regex.compile(ESCAPE_OR_BRACE.sub(lambda found: r"\{" if found[1] else found[0], pattern))
 
 
 @functools.cache

@@ -1,10 +1,12 @@
 """A diagnosis does a bounded amount of work, and says what it left out."""
 
 import itertools
+import re
 
 import pytest
 
 from airflow_zernel.core.diagnosis import error_output, failures
+from airflow_zernel.core.diagnosis.matching import Matcher
 from airflow_zernel.core.diagnosis.rules import diagnose
 from airflow_zernel.core.record import Stop
 from airflow_zernel.core.signatures import Signature
@@ -86,3 +88,10 @@ def test_a_note_is_not_added_again_to_the_diagnosis_of_the_stop():
     first = diagnose(job, snapshot(node(0, exit_(0, traceback(LONG_LINE)))))
     told = snapshot(node(0, exit_(0, traceback(f"KeyboardInterrupt: {'x' * 200} evicted"), told=True)))
     assert diagnose(job.replace(stop=Stop(diagnosis=first, at=0)), told) == first
+
+
+@pytest.mark.parametrize("pattern", ["failed: {e}", r"failed: \{e}", "d: {1,2}[{]", r"\N{LEFT CURLY BRACKET}e", "x{s}"])
+@pytest.mark.parametrize("line", ["failed: {e}", "failed: disk", "other"])
+def test_a_site_s_pattern_means_what_it_means_to_python(pattern, line):
+    found = Matcher([Signature(cause="driver", patterns=[pattern])]).find([line])
+    assert bool(found) == bool(re.search(pattern, line))
