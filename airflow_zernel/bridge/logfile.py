@@ -24,7 +24,7 @@ FLUSH_TIMEOUT = 60.0
 TAIL_BYTES = 16 * 1024
 
 
-class LogFile:
+class TriggerLogFile:
     """The file in which the triggerer keeps one trigger's log."""
 
     def __init__(self, trigger: Any) -> None:

@@ -42,7 +42,11 @@ class _ZernelTrainDecoratedOperator(DecoratedOperator, ZernelTrainOperator):
 
 
 def zernel_train(python_callable: Callable[..., Any] | None = None, **kwargs: Any) -> TaskDecorator:
-    """Run the function on every rank, with the arguments of `ZernelTrainOperator`. Rank 0's value is the `result`."""
+    """Run the function on every rank, with the arguments of `ZernelTrainOperator`. Rank 0's value is the `result`.
+
+    :param python_callable: The function. Its source is shipped to the nodes, and its arguments travel as JSON.
+    :param kwargs: The operator's arguments, except `script`, `module`, `command`, `args` and `resume_args`.
+    """
     if given := [name for name in REPLACED if name in kwargs]:
         raise TypeError(
             f"{given[0]}: @task.zernel_train runs the function itself. Pass values as its arguments, and have it "

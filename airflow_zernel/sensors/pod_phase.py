@@ -56,7 +56,7 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
             from airflow_zernel.triggers.base import sensor_timeout
             from airflow_zernel.triggers.pod_phase import ZernelPodPhaseTrigger
 
-            trigger = ZernelPodPhaseTrigger(self._question().model_dump(), self.conn_id, self.namespace)
+            trigger = ZernelPodPhaseTrigger(self._condition().model_dump(), self.conn_id, self.namespace)
             self.defer(trigger=trigger, method_name="execute_complete", timeout=sensor_timeout(self.timeout))
         return super().execute(context)
 
@@ -70,14 +70,14 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
         from airflow_zernel.bridge.connections.clusters import Cluster
         from airflow_zernel.core.errors import BadSpec
 
-        question = self._question()
+        condition = self._condition()
         try:
-            answer = Cluster(self.conn_id).run(self.namespace, lambda backend: snapshot(backend, question))
+            result = Cluster(self.conn_id).run(self.namespace, lambda backend: snapshot(backend, condition))
         except BadSpec as error:
             raise AirflowFailException(str(error)) from None
-        return self._conclude(*answer)
+        return self._conclude(*result)
 
-    def _question(self) -> PodCondition:
+    def _condition(self) -> PodCondition:
         from airflow_zernel.backends.kubernetes.pod_phases import PodConditionArguments
         from airflow_zernel.core.errors import BadSpec
 

@@ -11,7 +11,7 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_zernel.bridge import identity, logpipe, registry, storage
-from airflow_zernel.bridge.logfile import LogFile
+from airflow_zernel.bridge.logfile import TriggerLogFile
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import BadSpec, RecordLost, Refused, Superseded, Unreachable, ZernelError
@@ -48,7 +48,7 @@ class ZernelJobTrigger(OnceTrigger):
         self.slot, self.target, self.owner, self.version = slot, target, owner, version
         self._opening: asyncio.Task[Monitor] | None = None
         self._backend: Backend | None = None
-        self._log_file: LogFile | None = None
+        self._log_file: TriggerLogFile | None = None
         self._is_shutdown = self._was_frozen = False
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
@@ -71,7 +71,7 @@ class ZernelJobTrigger(OnceTrigger):
 
     async def _wait_for_event(self) -> dict[str, Any]:
         event, is_last = {}, True
-        self._log_file = LogFile(self)
+        self._log_file = TriggerLogFile(self)
         heartbeat = asyncio.create_task(self._notice_freezes())
         try:
             # It is not cancelled with us, since a task that is stopped this early still needs its job to be found.
