@@ -141,9 +141,10 @@ class Checks:
                     if len(missing) > self._counted[key] and key not in self._cut_off:
                         self.fail("no line is lost uncounted", f"lines {missing} of node {agent.index} of {generation}")
 
-    def may_wait(self, record):
-        """Whether the task may go on waiting: only for a started job on machines that are gone, and only aloud."""
-        world, config = self._world, self._world.config
+    def may_wait(self):
+        """Whether the task may go on waiting: only aloud, and only while it follows a job on machines that are gone."""
+        world = self._world
         holder = world.airflow.worker or world.airflow.trigger
-        has_no_limit = bool(record and record.started and not config.execution_timeout) or len(set(world.skews)) > 1
-        return bool(world.has_lasting_fault and has_no_limit and holder and holder.process.is_waiting)
+        has_limit = world.config.execution_timeout and len(set(world.skews)) == 1
+        is_following = holder and holder.process.watches and holder.process.is_waiting
+        return bool(world.has_lasting_fault and is_following and not has_limit)

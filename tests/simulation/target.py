@@ -1,6 +1,7 @@
 """The in-memory target, as a pool of hosts or as a cluster. The contract suite holds it to what real backends do."""
 
 import asyncio
+import contextlib
 import time
 from functools import partial
 
@@ -46,6 +47,9 @@ class Target:
 
     def on_search(self, silent):
         pass
+
+    def watching(self):
+        return contextlib.nullcontext()
 
     def on_watch(self, generation):
         pass
@@ -111,15 +115,16 @@ class _Backend:
     async def watch(self, record):
         target, shown = self._target, None
         sent = {stream: int(mark.position or 0) for stream, mark in record.cursor.items()}
-        while True:
-            version, generation = target.version, target.generation(record)
-            target.on_watch(generation)
-            snapshot = self._snapshot(record, generation, shown)
-            for batch in [*self._new_lines(generation, sent)] if generation else ():
-                yield batch
-            if snapshot != shown:
-                yield (shown := snapshot)
-            await target.wait_for_change(version)
+        with target.watching():
+            while True:
+                version, generation = target.version, target.generation(record)
+                target.on_watch(generation)
+                snapshot = self._snapshot(record, generation, shown)
+                for batch in [*self._new_lines(generation, sent)] if generation else ():
+                    yield batch
+                if snapshot != shown:
+                    yield (shown := snapshot)
+                await target.wait_for_change(version)
 
     def _new_lines(self, generation, sent):
         for agent in generation.agents:

@@ -111,7 +111,7 @@ class World:
         while not checks.broken and not (airflow.is_final and self._is_quiet()):
             self._advance(scheduler.now + 20)
             calm_for = scheduler.now - self._calm_from
-            if calm_for > 100 and not airflow.is_final and checks.may_wait(self.record()):
+            if calm_for > 100 and not airflow.is_final and checks.may_wait():
                 return
             if calm_for > STUCK_AFTER or self.steps > MAX_STEPS:
                 checks.fail("every task ends within its limits", f"it is {airflow.state}, after {self.steps} steps")
@@ -162,7 +162,7 @@ class World:
 
     def new_process(self, name):
         process = Process(self.scheduler, name, self.random.choice(self.skews))
-        process.log, process.watched = _Log(self, process), None
+        process.log, process.watched, process.watches = _Log(self, process), None, 0
         process.has_warned = process.is_waiting = process.lacked_an_answer = False
         return process
 
@@ -245,6 +245,15 @@ class _Target(Target):
     def on_stop(self, generation, record):
         self._world.trace("a stop arrives:", generation)
         self._world.checks.on_stop(generation, record)
+
+    @contextlib.contextmanager
+    def watching(self):
+        process = self._world.scheduler.current
+        process.watches += 1
+        try:
+            yield
+        finally:
+            process.watches -= 1
 
     def on_watch(self, generation):
         world = self._world
