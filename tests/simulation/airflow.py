@@ -190,7 +190,7 @@ class WorkerRun:
                     break
                 except (Interrupted, TaskTimeout):
                     continue
-        self.has_noticed |= bool(record and not record.needs_following)
+        self.has_noticed |= bool(record and (record.verdict or record.failure))
         self.has_ended = not self.process.is_dead
         if self.has_ended:
             world.airflow.on_worker_end(self, record, error)

@@ -26,6 +26,7 @@ class Checks:
         self._last_holder = None
         self._is_record_lost = False
         self._unseen = set()  # generations whose host was silent when a lost record's job was searched for
+        self._rightly_stopped = set()
         self._logged, self._counted, self._cut_off = set(), Counter(), set()
 
     def fail(self, promise, details):
@@ -88,7 +89,7 @@ class Checks:
     def _is_known_success(self, generation):
         """A success is lost with its record, with its node's last report, or to a stop that was under way."""
         is_whole = all(agent.state == "succeeded" and not agent.has_vanished for agent in generation.agents)
-        return is_whole and not self._is_record_lost and not getattr(generation, "was_stopped", False)
+        return is_whole and not self._is_record_lost and generation not in self._rightly_stopped
 
     def on_success(self, record):
         if not record.spec.wait_for_completion:
@@ -115,18 +116,17 @@ class Checks:
             is_justified = not record.started or self._is_record_lost
         if generation.is_healthy and not is_justified:
             self.fail("no stop without a clear answer", f"{generation} was stopped as {cause}")
-        generation.was_stopped = getattr(generation, "was_stopped", False) or is_justified
+        if is_justified:
+            self._rightly_stopped.add(generation)
 
     def check_orphans(self, *, after_gc):
         world, holder = self._world, self._last_holder
-        is_detached = not world.config.spec.wait_for_completion and world.airflow.state == "success"
         # Airflow has had its chance if it called our code, let it finish, and answered its questions.
         had_chance = holder and holder.has_noticed and holder.has_ended and not holder.process.lacked_an_answer
         has_warned = holder and holder.process.has_warned
         is_excused = (self._is_record_lost or world.has_lasting_fault) if after_gc else (not had_chance or has_warned)
         for generation in world.target.generations:
-            is_unwanted = not (is_detached or generation in self._unseen)
-            if generation.is_healthy and not generation.is_deleted and is_unwanted and not is_excused:
+            if generation.is_healthy and not (generation.is_deleted or generation in self._unseen or is_excused):
                 self.fail("no orphan", f"{generation} runs on{' after gc' * after_gc}")
 
     def check_lines(self, record):

@@ -42,6 +42,7 @@ def shut_down(world):
 @fault
 def skew_a_clock(world):
     world.skews = (0, 0, *world.random.sample((-3600, -20, 20, 3600), 2))
+    world.greatest_skew = max(world.greatest_skew, *world.skews)
     if run := world.some_run():
         run.process.skew = world.random.choice(world.skews)
 

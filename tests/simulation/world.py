@@ -73,7 +73,7 @@ class World:
         self.loop = self.scheduler.current = Process(self.scheduler, "the world")
         self.skews, self.fates, self.question_faults, self.watch_faults = (0,), [], [], []
         self.loss_rate, self.has_lasting_fault, self.has_crashed_a_watch = 0, False, False
-        self.steps = self.writes = self._calm_from = self._greatest_skew = 0
+        self.steps = self.writes = self._calm_from = self.greatest_skew = 0
         self.struck = []
         self.checks, self.airflow = Checks(self), Airflow(self)
         self.target = _Target(self)
@@ -189,8 +189,7 @@ class World:
 
     def latest_time(self):
         """By the clock that is, or was, furthest ahead."""
-        self._greatest_skew = max(self._greatest_skew, *(each.skew for each in self.scheduler.processes), *self.skews)
-        return EPOCH + self.scheduler.now + self._greatest_skew
+        return EPOCH + self.scheduler.now + self.greatest_skew
 
     def question_fault(self):
         if not self.question_faults:

@@ -169,6 +169,7 @@ class Try:
 
     def _execute(self):
         context = {"ti": self, "task_instance": self, "task": self.operator, "run_id": self.run_id, "ds": "2030-01-02"}
+        self.context = context
         context["outlet_events"] = self.outlet_events = OutletEventAccessors()
         try:
             self.operator.render_template_fields(context)

@@ -24,12 +24,6 @@ def site(request, tmp_path):
     """This machine, or each of those that `sites.on` names."""
     from tests.support import sites
 
-    name, need = getattr(request, "param", "local"), request.getfixturevalue
-    if name == "PyTorchJob":
-        need("pytorchjob")
-    if name == "local":
-        site = sites.Local(tmp_path / "state")
-    else:
-        site = sites.Ssh(need("hosts")) if name == "ssh" else sites.Pods(need("cluster"), need("namespace"), name)
+    site = sites.make(getattr(request, "param", "local"), request.getfixturevalue, tmp_path)
     yield site
     site.close()

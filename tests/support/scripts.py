@@ -23,3 +23,11 @@ COUNTER = """
             print(f"restart {restart} saved {step}")
         time.sleep(0.2)
     """
+
+# Prints until its gate is there.
+TICKER = """
+    import itertools, os, sys, time
+    for n in itertools.takewhile(lambda n: not os.path.exists(sys.argv[1]), itertools.count(1)):
+        print("tick", n, "pid", os.getpid())
+        time.sleep(0.2)
+    """

@@ -18,6 +18,15 @@ def on(*sites):
     return pytest.mark.parametrize("site", sites, indirect=True)
 
 
+def make(name, need, tmp_path):
+    """`need` gives a fixture by its name."""
+    if name == "PyTorchJob":
+        need("pytorchjob")
+    if name == "local":
+        return Local(tmp_path / "state")
+    return Ssh(need("hosts")) if name == "ssh" else Pods(need("cluster"), need("namespace"), name)
+
+
 class Site:
     """A job counts as this test's if its command line has `gate`: a file on each node, which `open_gate` makes."""
 
