@@ -41,6 +41,8 @@ ECHO_DELAY, ECHO_LINES = 5.0, 30
 
 @dataclass
 class Rank:
+    """One process of the script, and the shim that started it."""
+
     number: int | None  # None for a command that starts several ranks itself
     shim: Channel
     shim_pid: int

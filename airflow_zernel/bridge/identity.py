@@ -7,9 +7,9 @@ import uuid
 from typing import Any
 
 from airflow.sdk import Variable
-from airflow.sdk.execution_time import task_runner
 from airflow.sdk.execution_time.comms import GetTaskStates
 
+from airflow_zernel.bridge import supervisor
 from airflow_zernel.bridge.connections import lookups
 from airflow_zernel.bridge.versions import conf
 from airflow_zernel.core.errors import Refused
@@ -17,6 +17,7 @@ from airflow_zernel.core.identity import Attempt, Task
 
 DEPLOYMENT_VARIABLE = "zernel_deployment_id"
 SETTLING_SECONDS = 3.0
+STATE_TIMEOUT = 60.0
 # States in which no attempt is following the job, and no retry is on its way. None follows a clear.
 OVER = frozenset({None, "success", "failed", "skipped", "upstream_failed", "removed", "restarting"})
 
@@ -53,12 +54,12 @@ def attempt_of(ti: Any) -> Attempt:
 
 def task_state(task: Task) -> str | None:
     """Return the task's state, on a worker. It is also None for a task whose run was deleted."""
-    return _state_in(task_runner.SUPERVISOR_COMMS.send(_query(task)), task)
+    return _state_in(supervisor.send(_query(task)), task)
 
 
 async def atask_state(task: Task) -> str | None:
     """Return the task's state in a triggerer, where a thread that waits for an answer would hold up a shutdown."""
-    return _state_in(await task_runner.SUPERVISOR_COMMS.asend(_query(task)), task)
+    return _state_in(await supervisor.send_from_trigger(_query(task), STATE_TIMEOUT), task)
 
 
 def _query(task: Task) -> GetTaskStates:

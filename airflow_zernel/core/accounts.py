@@ -1,4 +1,4 @@
-"""Keep a record's books: its phase, where the time went, and the totals of a generation that has ended."""
+"""Updates a record's figures: its phase, where the time went, and the totals of a generation that has ended."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from airflow_zernel.core.record import Diagnosis, Durations, Phase, Record, Rest
 MAX_AVOIDED = 16
 MAX_DEPTH = 150  # of a result or a metric
 # A job whose steps and checkpoints we cannot see is taken to have saved something after this many seconds.
-BLIND_TRUST = 600.0
+ASSUME_PROGRESS_AFTER = 600.0
 
 
 def advance(record: Record, snapshot: Snapshot, now: float) -> Record:
@@ -86,7 +86,7 @@ def _has_advanced(record: Record, snapshot: Snapshot) -> bool:
         return all(earlier.step is None or snapshot.step > earlier.step for earlier in record.restarts)
     ran = snapshot.longest("ran")
     is_blind = record.spec.checkpoint_dir and not (record.checkpoint or snapshot.checkpoint)
-    return ran >= BLIND_TRUST and (bool(is_blind) or all(ran > earlier.ran for earlier in record.restarts))
+    return ran >= ASSUME_PROGRESS_AFTER and (bool(is_blind) or all(ran > each.ran for each in record.restarts))
 
 
 def _avoid(record: Record, trouble: Restart | Diagnosis) -> Record:

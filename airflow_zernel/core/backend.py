@@ -79,8 +79,9 @@ class Backend(Protocol):
     async def snapshot(self, record: Record, *, with_progress: bool = False) -> Snapshot:
         """Return the state of a placed generation now. It reads no log, so its cost does not grow with the job's age.
 
-        A node is `ended` as soon as its processes are gone. Where statuses travel in the log, as a pod's do, a running
-        node has none and an ended one a shortened one. `with_progress` then reads the newest from the log's end.
+        A node is `ended` once the platform sees that its processes are gone. Where statuses travel in the log, as a
+        pod's do, a running node has none and an ended one a shortened one. `with_progress` then reads the newest from
+        the log's end.
         """
 
     def watch(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:

@@ -16,7 +16,7 @@ PEER_STOP_TIMEOUT = 10.0
 # Covers a link's last heartbeat, and the killing that follows `stop_grace`.
 FENCE_MARGIN = 10.0
 # Preemptions are free, so without this a job that never gets as far as a checkpoint would restart for ever.
-FRUITLESS_RESTARTS = 5
+MAX_RESTARTS_WITHOUT_PROGRESS = 5
 EXECUTION_TIMEOUT = Diagnosis(
     cause="timeout",
     message="The task's execution_timeout has passed.",
@@ -26,6 +26,8 @@ EXECUTION_TIMEOUT = Diagnosis(
 
 @dataclass(frozen=True)
 class Decision:
+    """What to store, and what to do next."""
+
     action: Literal["wait", "place", "restart", "finish"]  # all but `wait` are for a worker to carry on from
     record: Record  # to store first
     stop: bool = False  # have the backend stop the generation. Never set before the reason is stored.
@@ -147,9 +149,9 @@ def _objection(record: Record, restart: Restart, snapshot: Snapshot) -> str | No
         if record.spec.max_restarts is None and not limit:
             return "it has no checkpoint_dir, and so max_restarts is 0"
         return f"max_restarts ({limit}) is used up"
-    recent = [*record.restarts[-FRUITLESS_RESTARTS:], restart]
-    if len(recent) > FRUITLESS_RESTARTS and not any(each.advanced for each in recent):
-        return f"{FRUITLESS_RESTARTS} restarts in a row have brought no progress"
+    recent = [*record.restarts[-MAX_RESTARTS_WITHOUT_PROGRESS:], restart]
+    if len(recent) > MAX_RESTARTS_WITHOUT_PROGRESS and not any(each.advanced for each in recent):
+        return f"{MAX_RESTARTS_WITHOUT_PROGRESS} restarts in a row have brought no progress"
     return None
 
 

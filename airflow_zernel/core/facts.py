@@ -31,6 +31,8 @@ class Fault:
 
 @dataclass(frozen=True)
 class Node:
+    """One node of a generation, as a backend sees it."""
+
     index: int
     presence: Presence
     host: str | None = None  # the machine: an SSH host as the user named it, or a Kubernetes node
@@ -45,6 +47,8 @@ class Node:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """All nodes of a generation at one moment."""
+
     nodes: tuple[Node, ...]  # every node of the spec, in order
     waiting: str | None = None  # what for, in the scheduler's or the network's own words; logged when it changes
     fault: Fault | None = None  # of the job as a whole; ends the generation
@@ -107,6 +111,8 @@ class Found:
 
 @dataclass(frozen=True)
 class Lines:
+    """Consecutive lines of one node's output."""
+
     stream: str  # names one run of one agent, and is the key in the record's cursor
     node: int
     first: int | None  # how many lines of the stream came before; None for text that has no numbers

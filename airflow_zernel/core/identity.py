@@ -1,4 +1,4 @@
-"""Which task a job belongs to, and which attempt at it."""
+"""The identity of a job's owner: its task, and the attempt at that task."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Share something that all jobs of a process need, such as its log."""
+"""Rate limits for what all jobs of a process share, such as its log."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""All that is remembered about a job. It lives on the target, so that it outlasts any part of Airflow."""
+"""A job's record: all that is remembered about it. It lives on the target, and so outlasts any part of Airflow."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ Phase = Literal["queued", "starting", "running"]
 
 
 class Diagnosis(Model):
+    """Why a generation ended, where, and what a person can do about it."""
+
     cause: Cause
     rank: int | None = None
     host: str | None = None
@@ -49,6 +51,8 @@ class Mark(Model):
 
 
 class Durations(Model):
+    """Where a job's time went, in seconds."""
+
     queued: float = 0
     starting: float = 0
     training: float = 0
@@ -56,6 +60,8 @@ class Durations(Model):
 
 
 class Restart(Model):
+    """A generation that ended, and after which all ranks were started again."""
+
     at: float
     cause: Cause
     host: str | None = None
@@ -66,6 +72,8 @@ class Restart(Model):
 
 
 class Verdict(Model):
+    """How a job ended, and what it produced."""
+
     at: float
     diagnosis: Diagnosis | None = None  # None for a success
     result: Any = None
@@ -80,6 +88,8 @@ class Verdict(Model):
 
 
 class Record(Model):
+    """The stored state of a slot's job. A change makes a new one, which is written by compare-and-swap."""
+
     version: Literal[1] = 1
     revision: str | None = Field(default=None, exclude=True)  # the backend's, for compare-and-swap
 

@@ -20,12 +20,11 @@ from airflow_zernel.core.job import OUTAGE_TIMEOUT, Job
 from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.pace import Gate, rest_after
 from airflow_zernel.core.stopping import stop_job, stop_lost_job
-from airflow_zernel.core.tasks import finish_despite_cancel, result_of, wait_without_cancelling
+from airflow_zernel.core.tasks import finish_despite_cancel, result_of
 from airflow_zernel.core.worker import STOPPED_IN_AIRFLOW
 from airflow_zernel.triggers.base import OnceTrigger
 from airflow_zernel.ui.publisher import ViewPublisher
 
-STATE_TIMEOUT = 60.0
 # A trigger that was cancelled asks this often for an answer, before it leaves the job running.
 STATE_TRIES = 5
 # Between one trigger's questions about its task, and between those of any two, which hold up all logs.
@@ -216,8 +215,7 @@ async def _task_state(task: Task, tries: int = 1) -> str | None:
     backoff = Backoff()
     while True:
         try:
-            # Never cancelled, since before Airflow 3.3 an abandoned answer would be handed to the next question.
-            return await wait_without_cancelling(identity.atask_state(task), STATE_TIMEOUT)
+            return await identity.atask_state(task)
         except Exception as error:
             if (tries := tries - 1) == 0:
                 raise NoAnswer(f"Airflow did not give the task's state: {error!r}") from None

@@ -9,7 +9,7 @@ from benchmarks.kit.usage import forget_peak_memory, peak_memory
 
 Flood = namedtuple("Flood", "lines seconds megabytes stall logged")
 # What "flat" and "linear" allow, for ten times the lines.
-MOST_MEMORY, MOST_TIME = 1.1, 12
+MAX_MEMORY, MAX_TIME = 1.1, 12
 
 
 def test_flood(new_crowd, node, cluster, table, scaled):
@@ -19,9 +19,9 @@ def test_flood(new_crowd, node, cluster, table, scaled):
     job, small = f"{nodes} nodes, {full.lines:,} lines (simulated)", f"{tenth.lines:,} lines"
     growth, slowing = full.megabytes / tenth.megabytes, full.seconds / tenth.seconds
     memory, seconds = f"{full.megabytes:.0f} MB: {growth:.2f} times", f"{full.seconds:.1f} s: {slowing:.1f} times"
-    flat, linear = f"flat: {MOST_MEMORY} times", f"linear: {MOST_TIME} times"
-    table.add(f"{job}: peak memory", memory, f"{small}: {tenth.megabytes:.0f} MB", flat, growth <= MOST_MEMORY)
-    table.add(f"{job}: time", seconds, f"{small}: {tenth.seconds:.1f} s", linear, slowing <= MOST_TIME)
+    flat, linear = f"flat: {MAX_MEMORY} times", f"linear: {MAX_TIME} times"
+    table.add(f"{job}: peak memory", memory, f"{small}: {tenth.megabytes:.0f} MB", flat, growth <= MAX_MEMORY)
+    table.add(f"{job}: time", seconds, f"{small}: {tenth.seconds:.1f} s", linear, slowing <= MAX_TIME)
     table.add(f"{job}: longest stall", full.stall.profile(), f"{small}: {tenth.stall}")
     table.add(f"{job}: in the live log, with the rest counted", f"{full.logged:,}", f"{small}: {tenth.logged:,}")
 

@@ -21,7 +21,7 @@ pytestmark = [pytest.mark.optin, pytest.mark.exclusive, pytest.mark.timeout(4 * 
 
 STEPS_PER_FAULT = 40  # the job must not run out of steps before the faults do
 FAULTS_PER_BASELINE = 7
-PATIENCE = 240
+TIMEOUT = 240
 DAG = "from airflow.sdk import DAG\nfrom {} import {} as Task\nwith DAG(DAG_ID):\n    Task(task_id='it', **{})"
 
 
@@ -124,18 +124,18 @@ class Soak:
         self.arena.launch_bare(folder, 1 if self.undisturbed else self.steps)
         self.undisturbed = self.undisturbed or folder
         bare = folder.steps()[0].at - began
-        resume = self.empty.trigger({"after": 1 + phase}).task("it").wait(timeout=PATIENCE).xcom()
+        resume = self.empty.trigger({"after": 1 + phase}).task("it").wait(timeout=TIMEOUT).xcom()
         self.result.bare.append(bare)
         self.result.resumes.append(resume)
         print(f"{self.arena.name}: bare relaunch {bare:.1f} s, empty task resumed after {resume:.1f} s")
 
     def finish(self):
         (self.folder.here / "pace").unlink()
-        return self.task.wait(timeout=PATIENCE).xcom()
+        return self.task.wait(timeout=TIMEOUT).xcom()
 
     def _wait(self, condition, what):
         def check():
             assert self.task.state not in ("failed", "success"), f"the task has ended:\n{self.task.log()[-6000:]}"
             return condition()
 
-        return wait_until(check, lambda: f"{what}. The log ends:\n{self.task.log()[-6000:]}", PATIENCE)
+        return wait_until(check, lambda: f"{what}. The log ends:\n{self.task.log()[-6000:]}", TIMEOUT)

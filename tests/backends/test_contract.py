@@ -122,6 +122,7 @@ def test_a_job_runs_once_and_gives_every_line_before_its_end(driver):
 
     assert seen.states == ["succeeded"] * 2
     assert [len(printed(seen, node)) for node in (0, 1)] == [4, 4]
+    wait_until(lambda: {node.presence for node in driver.snapshot(record).nodes} == {"ended"}, "the platform to see it")
     for with_progress in (False, True):
         nodes = driver.snapshot(record, with_progress=with_progress).nodes
         assert [(node.presence, node.state) for node in nodes] == [("ended", "succeeded")] * 2

@@ -2,7 +2,7 @@
 
 import pytest
 
-from airflow_zernel.core.decide import FENCE_MARGIN, FRUITLESS_RESTARTS, decide
+from airflow_zernel.core.decide import FENCE_MARGIN, MAX_RESTARTS_WITHOUT_PROGRESS, decide
 from airflow_zernel.core.facts import Fault, Node
 from tests.support.facts import ending, node, record, snapshot
 
@@ -53,7 +53,7 @@ def test_a_job_that_keeps_restarting_without_progress_stops(status):
     job = record()
     while not job.verdict and len(job.restarts) < 20:
         job = suffer(job, "preempted", **status)
-    assert len(job.restarts) == FRUITLESS_RESTARTS + bool(status)
+    assert len(job.restarts) == MAX_RESTARTS_WITHOUT_PROGRESS + bool(status)
     assert "no progress" in job.verdict.diagnosis.message
 
 

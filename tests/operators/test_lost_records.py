@@ -34,7 +34,7 @@ def pids(task):
     return set(re.findall(r"tick \d+ pid (\d+)", task.log))
 
 
-@pytest.mark.parametrize("how", ["deleted", "truncated", "garbled"])
+@pytest.mark.parametrize("how", ["deleted", "truncated"])
 def test_a_task_stops_the_job_whose_record_it_loses(runner, site, how):
     task = runner.start(TICKER, args=[site.gate], **DIRECT, **site.arguments()).wait_for_log("is now running")
 

@@ -1,4 +1,4 @@
-"""Run many histories, or replay one: `python -m tests.simulation [--histories N] [--first SEED] | --replay SEED`."""
+"""Run many histories, or replay one: it prints the seed of each history that breaks a promise."""
 
 import argparse
 import gc
@@ -20,7 +20,7 @@ def run_chunk(seeds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser("scripts/test simulation", description=__doc__)
     parser.add_argument("--histories", type=int, default=5000)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
@@ -39,7 +39,7 @@ def main():
         for found in pool.imap(run_chunk, (seeds[n : n + CHUNK] for n in range(0, len(seeds), CHUNK))):
             for seed, promise, text in found:
                 failures[promise] += 1
-                print(f"{text}\n  Replay it: python -m tests.simulation --replay {seed}", flush=True)
+                print(f"{text}\n  Replay it: scripts/test simulation --replay {seed}", flush=True)
     print(f"{len(seeds)} histories in {time.monotonic() - began:.0f} s. Broken promises: {dict(failures) or 'none'}")
     return int(bool(failures))
 

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from airflow_zernel.bridge import supervisor
 from airflow_zernel.core import launch, submission, worker
 from airflow_zernel.triggers import job as trigger
 from tests.simulation.faults import FAULTS
@@ -28,7 +29,7 @@ async def nothing(*arguments):
 WITHOUT = {
     "a cancelled question is no answer": (
         [
-            (trigger, "wait_without_cancelling", shielded),
+            (supervisor, "wait_without_cancelling", shielded),
             (trigger, "result_of", lambda task: None if task.cancelled() else task.result()),
         ],
         "no stop without a clear answer",
@@ -68,7 +69,6 @@ def test_it_finds_the_fault_when_a_fix_is_taken_out(fix, monkeypatch):
             )
             seed = next(breaks, None)
         assert seed is not None
-        print("found in history", seed)
         assert simulation.run(seed).checks.broken == []
 
 

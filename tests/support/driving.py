@@ -16,7 +16,7 @@ from airflow_zernel.core.record import Record
 from airflow_zernel.core.shipping.bundle import pack
 from tests.support.logs import ListLog
 
-PATIENCE = 120
+TIMEOUT = 120
 HOLD = "import time; print('holding'); time.sleep(600)"
 
 
@@ -75,15 +75,19 @@ class Driver:
         self.said, self.started = ListLog(), []
 
     def begin(self, work):
-        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, PATIENCE), self._loop)
+        return asyncio.run_coroutine_threadsafe(asyncio.wait_for(work, TIMEOUT), self._loop)
 
     def call(self, work):
         return self.begin(work).result()
 
     def __getattr__(self, name):
         of_records = {"read": "read", "write": "write", "records": "list", "forget": "delete"}
-        method = getattr(self.backend.records, of_records[name]) if name in of_records else getattr(self.backend, name)
-        return lambda *arguments, **options: self.call(method(*arguments, **options))
+
+        async def request(*arguments, **options):  # a backend may be touched only in its event loop
+            owner = self.backend.records if name in of_records else self.backend
+            return await getattr(owner, of_records.get(name, name))(*arguments, **options)
+
+        return lambda *arguments, **options: self.call(request(*arguments, **options))
 
     def check(self, record):
         self.call(self.backend.check(record, self.said))
@@ -95,7 +99,7 @@ class Driver:
         record = self.write(record.replace(code=bundle.digest) if bundle else record)
         self.stage(record, bundle)
         hosts = self.place(record)
-        assert hosts, "there is no room for the job"
+        assert hosts is not None, "there is no room for the job"
         return self.write(record.replace(hosts=hosts))
 
     def submit(self, record, bundle=None, secrets=None):

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from airflow.sdk.execution_time import comms
 
-from airflow_zernel.bridge import identity
+from airflow_zernel.bridge import identity, registry
 from airflow_zernel.core.identity import Task
 from airflow_zernel.triggers import job as job_module
 from airflow_zernel.triggers.job import ZernelJobTrigger
@@ -30,9 +30,7 @@ def trigger(runner, site, monkeypatch):
     monkeypatch.setattr(job_module, "STATE_INTERVAL", 0.05)
     monkeypatch.setattr(job_module, "STATE_SPACING", 0)
     slot = identity.task_of(task, identity.deployment_id()).slot
-    yield ZernelJobTrigger(
-        slot, {"type": "local", "state_dir": str(site.state_dir)}, identity.attempt_of(task).model_dump()
-    )
+    yield ZernelJobTrigger(slot, registry.backend_for(site.target()).target, identity.attempt_of(task).model_dump())
     site.open_gate()
     site.wait_until_quiet()
 

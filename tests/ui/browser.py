@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.waiting import wait_until
 
-PATIENCE = 180_000  # milliseconds
+TIMEOUT = 180_000  # milliseconds
 FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 SCREENSHOTS = os.environ.get("ZERNEL_TEST_SCREENSHOTS")
 
@@ -19,12 +19,12 @@ SCREENSHOTS = os.environ.get("ZERNEL_TEST_SCREENSHOTS")
 def logged_in(airflow):
     playwright = pytest.importorskip("playwright.sync_api")
     program = shutil.which("chromium") or shutil.which("google-chrome") or pytest.skip("needs Chromium on the PATH")
-    playwright.expect.set_options(timeout=PATIENCE)
+    playwright.expect.set_options(timeout=TIMEOUT)
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=program, args=FLAGS)
         size = {"width": 1500, "height": 1150}
         context = browser.new_context(viewport=size, timezone_id="UTC", locale="en-US", reduced_motion="reduce")
-        context.set_default_timeout(PATIENCE)
+        context.set_default_timeout(TIMEOUT)
         token = airflow.http.headers["Authorization"].removeprefix("Bearer ")
         context.add_cookies([{"name": "_token", "value": token, "url": airflow.url, "httpOnly": True}])
         yield Browser(context, airflow.url)
@@ -57,7 +57,7 @@ class Browser:
     def prefer(self, theme):
         """Airflow follows the system's theme, and the tab follows Airflow's."""
         self.page.emulate_media(color_scheme=theme)
-        wait_until(lambda: self.style("html", "colorScheme") == theme, f"the {theme} theme", PATIENCE / 1000)
+        wait_until(lambda: self.style("html", "colorScheme") == theme, f"the {theme} theme", TIMEOUT / 1000)
 
     def photograph(self, name):
         for theme in ("dark", "light") if SCREENSHOTS else ():

@@ -1,4 +1,4 @@
-"""A script that overwrites its only checkpoint has none while it saves. A backup covers that moment."""
+"""Backups of checkpoints. A script that overwrites its only checkpoint would have none while it saves."""
 
 from __future__ import annotations
 

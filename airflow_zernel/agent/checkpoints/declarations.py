@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class Declaration(TypedDict):
+    """A checkpoint that the script has called whole, as it was at that moment."""
+
     path: str
     written: int  # when its newest file was written, in nanoseconds
     size: int

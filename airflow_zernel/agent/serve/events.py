@@ -19,6 +19,8 @@ _SEGMENT = re.compile(r"events(?:\.([0-9]+))?\.jsonl")
 
 
 class Chunk(NamedTuple):
+    """A piece of a node's output."""
+
     position: int  # of `data`. It is not the one that was asked for if that part of the output is gone.
     data: bytes
     has_more: bool

@@ -26,6 +26,8 @@ EXTRA_GRACE_SECONDS = 7
 
 
 class NodeProcess(NamedTuple):
+    """A process that belongs to a node, by what its environment says."""
+
     pid: int
     folder: Path
     stop_grace: float | None

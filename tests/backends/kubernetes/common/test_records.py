@@ -69,8 +69,8 @@ def test_an_unreadable_record_hides_no_other_and_can_be_replaced(ns):
             await backend.records.read(bad.slot)
         listed = await backend.records.list("test")
         assert (type(listed[0]), listed[0].slot, listed[1]) == (UnreadableRecord, bad.slot, good)
-        mended = await backend.records.write(bad.replace(revision=caught.value.revision))
-        assert await backend.records.read(bad.slot) == mended
+        repaired = await backend.records.write(bad.replace(revision=caught.value.revision))
+        assert await backend.records.read(bad.slot) == repaired
 
     ns.with_backend(act)
 
