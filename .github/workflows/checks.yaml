@@ -34,6 +34,7 @@ jobs:
       matrix:
         arguments:
           - ""
+          - simulation
           - installs
           - oldest tests/packaging/test_installed.py tests/operators tests/agent/test_nodes.py tests/core/shipping tests/triggers
           - newest tests/packaging/test_installed.py tests/operators tests/agent/test_nodes.py tests/core/shipping tests/triggers

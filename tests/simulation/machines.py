@@ -6,7 +6,7 @@ from airflow_zernel.agent.protocol import ENDED
 from airflow_zernel.core.facts import Fault
 
 KEPT_LINES = 6  # a node's log is bounded
-LAST_WORDS = {"error": ["Traceback (most recent call last):", "KeyError: 'x'"], "ecc": ["uncorrectable ECC error"]}
+ERROR_OUTPUT = {"error": ["Traceback (most recent call last):", "KeyError: 'x'"], "ecc": ["uncorrectable ECC error"]}
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,7 @@ class Script:
     setup: float = 0.5
     seconds: float = 10
     lines: tuple[int, ...] = (2, 2)  # in bursts, spread over the run
-    ends: str = "success"  # or a key of LAST_WORDS
+    ends: str = "success"  # or a key of ERROR_OUTPUT
     saving: float = 0.5  # the share of `stop_grace` that it takes to obey a stop
 
 
@@ -159,9 +159,9 @@ class Generation:
         self._target.changed()
 
     def _end_work(self):
-        if self.script.ends in LAST_WORDS:
+        if self.script.ends in ERROR_OUTPUT:
             agent = self.agents[-1]
-            self.end(agent, "rank_failed", tail=LAST_WORDS[self.script.ends], code=1, rank=agent.index)
+            self.end(agent, "rank_failed", tail=ERROR_OUTPUT[self.script.ends], code=1, rank=agent.index)
         elif self._target.may_succeed(self):
             self._is_work_done = True
             self.settle()
