@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from os import PathLike
 from typing import Any, TypeAlias
@@ -14,7 +14,9 @@ Templated: TypeAlias = str | XComArg
 # Seconds, or a timedelta.
 Duration: TypeAlias = float | timedelta | Templated
 FilePath: TypeAlias = PathLike[str] | Templated
-# One item of a command line, or an environment variable's value. Numbers and paths become text.
-Word: TypeAlias = float | FilePath
+# Their items are text, numbers, paths or upstream outputs. They say `object`, since that is what a type checker makes
+# of a variable that mixes those.
+Words: TypeAlias = Sequence[object] | Templated
+Values: TypeAlias = Mapping[str, object] | Templated
 # What `targets.local`, `targets.ssh` and `targets.kubernetes` return.
-TargetArgument: TypeAlias = Mapping[str, Any] | XComArg
+TargetArgument: TypeAlias = Mapping[str, Any] | Templated

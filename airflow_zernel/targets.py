@@ -6,7 +6,7 @@ An argument that is left out, or None, takes its default. Arguments are checked 
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from airflow_zernel.core import defaults
@@ -14,7 +14,7 @@ from airflow_zernel.core import defaults
 if TYPE_CHECKING:
     from kubernetes.client import V1EnvFromSource, V1Pod, V1PodTemplateSpec, V1Toleration
 
-    from airflow_zernel.argument_types import Duration, FilePath, Templated, Word
+    from airflow_zernel.argument_types import Duration, FilePath, Templated, Values, Words
 
 __all__ = ["kubernetes", "local", "ssh"]
 
@@ -39,14 +39,14 @@ def local(
 def ssh(
     conn_id: Templated | None = defaults.SSH_CONN_ID,
     *,
-    hosts: Sequence[Templated] | Templated | None = None,
+    hosts: Collection[object] | Templated | None = None,
     hostfile: FilePath | None = None,
     known_hosts: FilePath | None = None,
     jump_conn_id: Templated | None = None,
     python: FilePath | None = None,
     state_dir: FilePath | None = None,
     container: Literal["docker", "podman", "apptainer"] | Templated | None = None,
-    container_args: Sequence[Word] | Templated | None = None,
+    container_args: Words | None = None,
     gpus: Sequence[int] | Templated | None = None,
     interface: Templated | None = None,
     master_port: int | Templated | None = None,
@@ -96,25 +96,25 @@ def kubernetes(
     kind: Literal["PyTorchJob", "TrainJob", "Job"] | Templated | None = None,
     runtime: Mapping[str, Any] | Templated | None = None,
     python: FilePath | None = None,
-    cpu: float | Mapping[str, Word] | Templated | None = None,
-    memory: int | Mapping[str, Word] | Templated | None = None,
-    shm: int | Templated | None = None,
+    cpu: float | Values | None = None,
+    memory: float | Values | None = None,
+    shm: float | Templated | None = None,
     gpu_resource: Templated | None = None,
-    extra_resources: Mapping[str, Word] | Templated | None = None,
-    volumes: Mapping[str, Mapping[str, Any] | Templated] | Templated | None = None,
+    extra_resources: Values | None = None,
+    volumes: Values | None = None,
     env_from: Sequence[Mapping[str, Any] | V1EnvFromSource | Templated] | Templated | None = None,
     image_pull_secrets: Sequence[Templated] | Templated | None = None,
     service_account: Templated | None = None,
-    node_selector: Mapping[str, Word] | Templated | None = None,
+    node_selector: Values | None = None,
     tolerations: Sequence[Mapping[str, Any] | V1Toleration] | Templated | None = None,
     priority_class: Templated | None = None,
     kueue_queue: Templated | None = None,
     volcano_queue: Templated | None = None,
-    topology: Mapping[str, Templated] | Templated | None = None,
+    topology: Values | None = None,
     network: Literal["gke-tcpxo", "gke-rdma", "aws-efa"] | Mapping[str, Any] | Templated | None = None,
     profile: Templated | None = None,
-    labels: Mapping[str, Word] | Templated | None = None,
-    annotations: Mapping[str, Word] | Templated | None = None,
+    labels: Values | None = None,
+    annotations: Values | None = None,
     lost_after: Duration | None = None,
     pod_template: Mapping[str, Any] | V1Pod | V1PodTemplateSpec | FilePath | None = None,
 ) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from airflow.sdk import DAG
 
 from airflow_zernel import ZernelTrainOperator, targets
 
-CLUSTER = {"conn_id": "gpu_cluster", "namespace": "ml", "cpu": 16, "memory": "64Gi"}
+CLUSTER: dict = {"conn_id": "gpu_cluster", "namespace": "ml", "cpu": 16, "memory": "64Gi"}
 IMAGE = "pytorch/pytorch:2.8.0-cuda12.8-cudnn9-runtime"
 GPUS_PER_NODE = 4
 MODELS = "pvc:models"

@@ -138,15 +138,18 @@ class Ranks:
             self._is_accepting = False
 
     def _serve(self, channel: Channel, command_of: CommandOf, held_fds: list[int]) -> None:
-        with channel.socket:
-            while message := channel.receive():
-                if message.get("type") == "hello":
-                    return self._admit(channel, message, command_of, held_fds)
-                with self._journal.warn.on_error("reading a report of the script"):
-                    if message["type"] == "checkpoint":
-                        self._tracker.add_declaration(message["declaration"])
-                    else:
-                        self._progress.add_report(message)
+        self._read_messages(channel, command_of, held_fds)
+        channel.socket.close()  # not after an error: the shim would end, and be blamed before the error is reported
+
+    def _read_messages(self, channel: Channel, command_of: CommandOf, held_fds: list[int]) -> None:
+        while message := channel.receive():
+            if message.get("type") == "hello":
+                return self._admit(channel, message, command_of, held_fds)
+            with self._journal.warn.on_error("reading a report of the script"):
+                if message["type"] == "checkpoint":
+                    self._tracker.add_declaration(message["declaration"])
+                else:
+                    self._progress.add_report(message)
         if channel.is_garbled:
             limit = f"larger than {MAX_MESSAGE_BYTES >> 20} MiB, or too deeply nested"
             self._journal.warn.once("garbled", f"a call of training.report() is left out, because it is {limit}.")

@@ -34,7 +34,11 @@ else:  # 3.1
         TaskDeferred,
     )
 
+# The method with which Airflow resumes a task whose trigger has crashed or timed out.
+FAILED_DEFERRAL = "__fail__"
+
 __all__ = [
+    "FAILED_DEFERRAL",
     "AirflowException",
     "AirflowFailException",
     "AirflowNotFoundException",

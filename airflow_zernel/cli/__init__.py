@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Sequence
 
+from airflow_zernel.bridge.process import act_as_server
 from airflow_zernel.cli import cancel, doctor, gc, listing, logs, plan
 from airflow_zernel.core.errors import ZernelError
 from airflow_zernel.provider import VERSION
@@ -25,10 +25,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(words: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(words)
-
-    # Outside a task, this is what lets the Task SDK read connections and Variables from the database.
-    os.environ["_AIRFLOW_PROCESS_CONTEXT"] = "server"
-    os.environ.setdefault("AIRFLOW__LOGGING__LOGGING_LEVEL", "WARNING")
+    act_as_server()
     try:
         return int(COMMANDS[arguments.command].run(arguments))
     except ZernelError as error:

@@ -114,8 +114,9 @@ async def _run_job(backend: Backend, draft: Record, report: _Report) -> None:
                 waiting = getattr(await anext(facts), "waiting", None)
             raise Refused(f"The job would have to wait. {waiting}\nFix that, or name fewer hosts and --nodes.")
         await Monitor(job).follow()
-        if job.record.verdict and job.record.verdict.diagnosis:
-            raise Refused(str(job.record.verdict.diagnosis))
+        if failure := job.record.failure:
+            # The script is ours, and its error says what to do.
+            raise Refused(str(failure.replace(advice="") if failure.cause == "user_error" else failure))
     finally:
         await _clean_up(job)
 

@@ -59,12 +59,14 @@ async def _collect(job: Job, *, act: bool) -> dict[str, Any] | None:
 
 
 def _action(job: Job, state: str) -> str | None:
+    from airflow_zernel.core.status import END_STATES
+
     record = job.record
     if record.is_expired(time.time()):
         return "forget"
     if record.verdict:
         return "clean up" if job.needs_cleaning else None
-    if state in ("succeeded", "failed", "cancelled"):
+    if state in END_STATES:
         return "clean up"
     # A task that only submits its job is meant to end first.
     return None if not record.spec.wait_for_completion and record.started and not record.stop else "stop"

@@ -89,11 +89,11 @@ def _has_advanced(record: Record, snapshot: Snapshot) -> bool:
     return ran >= ASSUME_PROGRESS_AFTER and (bool(is_blind) or all(ran > each.ran for each in record.restarts))
 
 
-def _avoid(record: Record, trouble: Restart | Diagnosis) -> Record:
-    if not trouble.host or CAUSES[trouble.cause].remedy != "move":
+def _avoid(record: Record, blamed: Restart | Diagnosis) -> Record:
+    if not blamed.host or CAUSES[blamed.cause].remedy != "move":
         return record
-    others = [host for host in record.avoid if host != trouble.host]
-    return record.replace(avoid=[*others, trouble.host][-MAX_AVOIDED:])
+    others = [host for host in record.avoid if host != blamed.host]
+    return record.replace(avoid=[*others, blamed.host][-MAX_AVOIDED:])
 
 
 def _settle(record: Record, snapshot: Snapshot, now: float, trained: float) -> Record:

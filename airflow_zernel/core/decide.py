@@ -7,7 +7,7 @@ from typing import Literal
 
 from airflow_zernel.core import accounts
 from airflow_zernel.core.diagnosis.causes import CAUSES
-from airflow_zernel.core.diagnosis.rules import diagnose, is_troubled
+from airflow_zernel.core.diagnosis.rules import diagnose, shows_failure
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.record import Diagnosis, Record, Restart, Stop
 
@@ -50,7 +50,7 @@ def decide(record: Record, snapshot: Snapshot, now: float, stop_age: float = 0) 
         return Decision("wait", record) if busy else conclude(record, snapshot, now)
     if record.stop:
         return _decide_stopping(record, record.stop, snapshot, now, stop_age)
-    if is_troubled(snapshot):
+    if shows_failure(snapshot):
         return Decision("wait", record.replace(stop=Stop(diagnosis=diagnose(record, snapshot), at=now)))
     if overdue := _overdue(record, snapshot, now):
         return Decision("wait", order_stop(record, overdue, now))
@@ -62,7 +62,7 @@ def conclude(record: Record, snapshot: Snapshot, now: float) -> Decision:
     if snapshot.says("succeeded"):
         return Decision("finish", accounts.close(record, snapshot, now, None))
     diagnosis = record.failure or diagnose(record, snapshot)
-    if record.failure or not _is_healed(record, diagnosis):
+    if record.failure or not _calls_for_restart(record, diagnosis):
         return Decision("finish", accounts.close(record, snapshot, now, diagnosis))
     restart = accounts.restart_after(record, snapshot, diagnosis, now)
     if objection := _objection(record, restart, snapshot):
@@ -136,9 +136,9 @@ def _is_confirmed(record: Record, stop: Stop, snapshot: Snapshot, stop_age: floa
     return stop_age >= hops * record.lost_after + record.spec.stop_grace + FENCE_MARGIN
 
 
-def _is_healed(record: Record, diagnosis: Diagnosis) -> bool:
+def _calls_for_restart(record: Record, diagnosis: Diagnosis) -> bool:
     spec = record.spec
-    return spec.heals and CAUSES[diagnosis.cause].remedy != "retry" and diagnosis.cause not in spec.no_retry_on
+    return spec.may_restart and CAUSES[diagnosis.cause].remedy != "retry" and diagnosis.cause not in spec.no_retry_on
 
 
 def _objection(record: Record, restart: Restart, snapshot: Snapshot) -> str | None:

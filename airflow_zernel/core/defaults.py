@@ -1,4 +1,4 @@
-"""The defaults of the operators' arguments. DAG files import this, so it imports no library."""
+"""The defaults of the operators' and the targets' arguments. DAG files import this, so it imports no library."""
 
 from __future__ import annotations
 
@@ -17,8 +17,10 @@ NO_RETRY_ON: Final = ("bad_spec",)
 STOP_ON_NAN: Final = False
 RESUME: Final = "auto"
 CLEANUP: Final = "always"
-LOST_AFTER: Final = 120
 
+LOST_AFTER: Final = 120
+PYTHON: Final = "python3"
+NAMESPACE: Final = "default"
 SSH_CONN_ID: Final = "ssh_default"
 KUBERNETES_CONN_ID: Final = "kubernetes_default"
 

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from airflow_zernel.agent.plan import Plan
+from airflow_zernel.core import defaults
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.model import Model
 from airflow_zernel.core.signatures import Signature, built_in
@@ -103,7 +104,7 @@ class Record(Model):
     staged: bool = False  # the bundle is on the target
     created_at: float
     deadline: float | None = None
-    lost_after: float = 120
+    lost_after: float = defaults.LOST_AFTER
     signatures: list[Signature] = Field(default_factory=list)  # the site's own, so that every watcher judges alike
 
     # The current generation. Its number never repeats within a slot.

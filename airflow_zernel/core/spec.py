@@ -127,7 +127,7 @@ class Spec(Model):
         return self.manifest.gpus if self.manifest else self.nodes * self.gpus_per_node
 
     @property
-    def heals(self) -> bool:
+    def may_restart(self) -> bool:
         """Whether we ever restart the job. A manifest's job is restarted only by its controller."""
         return self.wait_for_completion and not self.manifest
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
-
-import webencodings
 
 from airflow_zernel.core.errors import BadSpec
 
 
 def read_text(path: Path, where: str, *, max_bytes: int | None = None, errors: str = "strict") -> str:
-    """Read a file as UTF-8, or as UTF-16 if its byte-order mark says so. Line endings are left as they are.
+    """Read a file in UTF-8, UTF-16 or UTF-32, as `json` would. Line endings are left as they are.
 
     It raises `BadSpec`, with a message that begins with `where`. `errors` is as for `bytes.decode`.
     """
@@ -19,14 +18,13 @@ def read_text(path: Path, where: str, *, max_bytes: int | None = None, errors: s
             content = file.read(-1 if max_bytes is None else max_bytes + 1)
         if max_bytes is not None and len(content) > max_bytes:
             raise BadSpec(f"{where} is over {format_size(max_bytes)}, which is the limit.")
-        text, _ = webencodings.decode(content, webencodings.UTF8, errors)
+        return content.decode(json.detect_encoding(content), errors)
     except OSError as error:
         raise BadSpec(f"{where} cannot be read: {error.strerror}.") from None
     except UnicodeError:
         raise BadSpec(f"{where} is not Unicode text. Save it as UTF-8.") from None
     except ValueError as error:  # The path has a NUL character.
         raise BadSpec(f"{where} cannot be read: {error}.") from None
-    return text
 
 
 def format_size(size: int) -> str:

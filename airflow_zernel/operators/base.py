@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_zernel.bridge.versions import AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
+from airflow_zernel.bridge.versions import FAILED_DEFERRAL, AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
 from airflow_zernel.links import LINKS
 from airflow_zernel.operators.worker.owner import JobOwner
 
@@ -39,7 +39,7 @@ class JobOperator(JobOwner):
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         """Handle a trigger that crashed or timed out. Airflow calls no kill hook then, so only this sees the job."""
-        if next_method != "__fail__":
+        if next_method != FAILED_DEFERRAL:
             return super().resume_execution(next_method, next_kwargs, context)
         failure: BaseException | None = None
         try:

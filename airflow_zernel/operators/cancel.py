@@ -37,12 +37,12 @@ class ZernelCancelOperator(BaseOperator):
         from airflow_zernel.core.blocking import run_blocking
         from airflow_zernel.core.errors import BadSpec
         from airflow_zernel.operators.worker import cancelling
-        from airflow_zernel.triggers.wait_conditions import WaitCondition
+        from airflow_zernel.triggers.wait_conditions import WaitArguments
 
         why = f"The task {self.task_id} cancelled the job."
         try:
-            condition = WaitCondition.from_arguments({"job": self.job})
-            if condition.is_foreign:
+            condition = WaitArguments.from_arguments({"job": self.job}).as_condition()
+            if condition.is_external:
                 raise BadSpec(f"job: {condition.job!r} is not this provider's job. Stop it where it was started.")
             backend = registry.backend_for(self.target, dag_folder(self))
             return outcome.summary(run_blocking(cancelling.cancel(backend, condition.job, why, self.log)))

@@ -65,7 +65,7 @@ class ZernelManifestOperator(JobOperator):
         queue_timeout: Duration = defaults.QUEUE_TIMEOUT,
         start_timeout: Duration = defaults.START_TIMEOUT,
         run_timeout: Duration | None = None,
-        no_retry_on: Collection[str] = defaults.NO_RETRY_ON,
+        no_retry_on: Collection[str] | Templated = defaults.NO_RETRY_ON,
         log_dir: Templated | None = None,
         cleanup: Literal["always", "on_success", "never"] | Templated = defaults.CLEANUP,
         **kwargs: Any,

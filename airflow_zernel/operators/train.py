@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,7 +12,7 @@ from airflow_zernel.operators.base import JobOperator, dag_folder
 if TYPE_CHECKING:
     from airflow.sdk import Context
 
-    from airflow_zernel.argument_types import Duration, FilePath, TargetArgument, Templated, Word
+    from airflow_zernel.argument_types import Duration, FilePath, TargetArgument, Templated, Values, Words
     from airflow_zernel.core.backend import Backend
     from airflow_zernel.core.log import Log
     from airflow_zernel.core.spec import Spec
@@ -88,20 +88,20 @@ class ZernelTrainOperator(JobOperator):
         target: TargetArgument,
         script: FilePath | None = None,
         module: Templated | None = None,
-        command: Sequence[Word] | Templated | None = None,
-        args: Sequence[Word] | Templated | None = None,
-        code: FilePath | Mapping[str, Templated] | None = None,
+        command: Words | None = None,
+        args: Words | None = None,
+        code: FilePath | Values | None = None,
         cwd: FilePath | None = None,
-        files: Mapping[str, Templated] | Templated | None = None,
-        setup: Sequence[Templated] | Templated | None = None,
+        files: Values | None = None,
+        setup: Words | None = None,
         image: Templated | None = None,
-        env: Mapping[str, Word] | Templated | None = None,
-        secrets: Mapping[str, Templated] | Templated | None = None,
+        env: Values | None = None,
+        secrets: Values | None = None,
         nodes: int | Templated = defaults.NODES,
         gpus_per_node: int | Templated = defaults.GPUS_PER_NODE,
         procs_per_node: int | Templated | None = None,
         launcher: Literal["auto", "torchrun", "accelerate", "deepspeed", "direct"] | Templated = defaults.LAUNCHER,
-        launcher_args: Sequence[Word] | Templated | None = None,
+        launcher_args: Words | None = None,
         deferrable: bool | None = None,
         wait_for_completion: bool | Templated = defaults.WAIT_FOR_COMPLETION,
         queue_timeout: Duration = defaults.QUEUE_TIMEOUT,
@@ -110,12 +110,12 @@ class ZernelTrainOperator(JobOperator):
         stall_timeout: Duration | None = None,
         stop_grace: Duration = defaults.STOP_GRACE,
         max_restarts: int | Templated | None = None,
-        no_retry_on: Collection[str] = defaults.NO_RETRY_ON,
+        no_retry_on: Collection[str] | Templated = defaults.NO_RETRY_ON,
         stop_on_nan: bool | Templated = defaults.STOP_ON_NAN,
         checkpoint_dir: FilePath | None = None,
-        resume_args: Sequence[Word] | Templated | None = None,
+        resume_args: Words | None = None,
         resume: Literal["auto", "always", "never"] | Templated = defaults.RESUME,
-        metric_patterns: Mapping[str, str] | Templated | None = None,
+        metric_patterns: Values | None = None,
         log_nodes: Sequence[int] | Templated | None = None,
         log_dir: FilePath | None = None,
         cleanup: Literal["always", "on_success", "never"] | Templated = defaults.CLEANUP,

@@ -84,10 +84,10 @@ class ZernelJobSensor(BaseSensorOperator):
 
     def _read_arguments(self) -> tuple[WaitCondition, Backend]:
         from airflow_zernel.bridge.registry import backend_for
-        from airflow_zernel.triggers.wait_conditions import WaitCondition
+        from airflow_zernel.triggers.wait_conditions import WaitArguments
 
-        condition = WaitCondition.from_arguments({"job": self.job, "until": self.until, "after": self.after})
-        return condition, backend_for(self.target, dag_folder(self))
+        arguments = WaitArguments.from_arguments({"job": self.job, "until": self.until, "after": self.after})
+        return arguments.as_condition(), backend_for(self.target, dag_folder(self))
 
     async def _check(self, condition: WaitCondition, backend: Backend) -> WaitResult:
         from airflow_zernel.triggers.wait_conditions import WaitResult, check_repeatedly

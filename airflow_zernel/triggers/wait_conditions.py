@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from airflow_zernel.bridge import outcome, registry
+from airflow_zernel.core import defaults
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import BadSpec
@@ -18,6 +19,9 @@ from airflow_zernel.core.log import Log
 from airflow_zernel.core.model import Model, Name, matching
 from airflow_zernel.core.record import Diagnosis
 from airflow_zernel.core.status import END_STATES, read_status
+
+# Seconds between two checks. Each makes a request for every node, so a large job is checked less often.
+LONGEST_PAUSE, PAUSE_PER_NODE = 5.0, 1.0
 
 
 def _from_output(value: Any) -> Any:
@@ -35,21 +39,33 @@ JobName = Annotated[
 
 
 class WaitCondition(Model):
-    """The validated arguments of a `ZernelJobSensor`. A trigger stores them as its `question`."""
+    """What a `ZernelJobSensor` waits for, as a trigger stores it in its `question`."""
 
-    job: JobName
-    until: Literal["running", "checkpoint", "succeeded", "ended"] = "succeeded"
-    after: Name | None = None
+    job: str
+    until: str
+    after: str | None = None
 
     @property
-    def is_foreign(self) -> bool:
+    def is_external(self) -> bool:
+        """Whether it names a job that something else started."""
         return "/" in self.job
 
+
+class WaitArguments(Model):
+    """What a user may give the sensor."""
+
+    job: JobName
+    until: Literal["running", "checkpoint", "succeeded", "ended"] = defaults.SENSOR_UNTIL
+    after: Name | None = None
+
+    def as_condition(self) -> WaitCondition:
+        return WaitCondition(**self.model_dump())
+
     @model_validator(mode="after")
-    def _check_together(self) -> WaitCondition:
+    def _check_together(self) -> WaitArguments:
         if self.after and self.until != "checkpoint":
             raise ValueError("after: it names the checkpoint that is no longer new, so it needs until='checkpoint'.")
-        if self.is_foreign and self.until == "checkpoint":
+        if self.as_condition().is_external and self.until == "checkpoint":
             raise ValueError("until: a job that something else started has no agent that reports its checkpoints.")
         return self
 
@@ -65,13 +81,13 @@ class WaitResult(Model):
 
 def check_repeatedly(backend: Backend, condition: WaitCondition, log: Log) -> AsyncGenerator[WaitResult, None]:
     """Yield one result soon, and more for as long as the caller reads them."""
-    if condition.is_foreign:
-        return _check_foreign_job(backend, condition)
+    if condition.is_external:
+        return _check_external_job(backend, condition)
     return _check_own_job(backend, condition, log)
 
 
 async def _check_own_job(backend: Backend, condition: WaitCondition, log: Log) -> AsyncGenerator[WaitResult, None]:
-    backoff = Backoff(first=1.0)
+    backoff = None
     while True:
         record = await read_named(backend, condition.job, log, math.inf)  # the sensor's own timeout is the limit
         status = await read_status(backend, record, with_progress=True)
@@ -82,10 +98,11 @@ async def _check_own_job(backend: Backend, condition: WaitCondition, log: Log) -
         is_new = status.has_saved and value["checkpoint"] not in (None, condition.after)
         diagnosis = status.diagnosis if status.is_final else None
         yield _result(condition, value, diagnosis, status.waiting, has_new_checkpoint=is_new)
+        backoff = backoff or Backoff(first=1.0, longest=max(LONGEST_PAUSE, PAUSE_PER_NODE * record.spec.nodes))
         await backoff.sleep()
 
 
-async def _check_foreign_job(backend: Backend, condition: WaitCondition) -> AsyncGenerator[WaitResult, None]:
+async def _check_external_job(backend: Backend, condition: WaitCondition) -> AsyncGenerator[WaitResult, None]:
     watch_object = registry.type_of(backend.target).watch_object
     if watch_object is None:
         raise BadSpec(f"job: {condition.job!r} names a Kubernetes object. Give targets.kubernetes(...) as the target.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from airflow_zernel.agent.protocol import ENDED
 from airflow_zernel.bridge import registry
 from airflow_zernel.bridge.outcome import storable
 from airflow_zernel.core import accounts
@@ -163,7 +164,7 @@ def _node_rows(snapshot: Snapshot) -> list[dict[str, Any]]:
 
 
 def _node_row(node: Node) -> dict[str, Any]:
-    has_end_state = node.presence == "ended" and node.state in ("succeeded", "failed", "stopped")
+    has_end_state = node.presence == "ended" and node.state in ENDED
     return {
         "index": node.index,
         "host": node.host,

@@ -3,15 +3,13 @@ import pytest
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.text import read_text
 
-TEXT = "Jürgen's 🙂\r\nline\n"
+TEXT = "name: Jürgen's 🙂\r\nline\n"
 
 
-@pytest.mark.parametrize(
-    "content",
-    [TEXT.encode(), *(f"\ufeff{TEXT}".encode(name) for name in ("utf-8", "utf-16-le", "utf-16-be"))],
-    ids=["utf-8", "utf-8 with a mark", "utf-16-le", "utf-16-be"],
-)
-def test_a_file_is_read_as_its_byte_order_mark_says(tmp_path, content):
+@pytest.mark.parametrize("mark", ["", "\ufeff"], ids=["bare", "with a mark"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
+def test_a_file_is_read_in_any_encoding_of_unicode(tmp_path, encoding, mark):
+    content = (mark + TEXT).encode(encoding)
     (tmp_path / "file").write_bytes(content)
     assert read_text(tmp_path / "file", "it", max_bytes=len(content)) == TEXT
 

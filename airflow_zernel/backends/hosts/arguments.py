@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from airflow_zernel.backends.hosts.hostfile import expand_hosts, read_hostfile
 from airflow_zernel.backends.hosts.target import PoolTarget
+from airflow_zernel.core import defaults
 from airflow_zernel.core.model import Model, Name, NodePath, Seconds, Words
 
 
@@ -34,7 +35,7 @@ Devices = Annotated[
 
 
 class _CommonArguments(Model):
-    python: Name = "python3"
+    python: Name = defaults.PYTHON
     state_dir: Annotated[NodePath, AfterValidator(_without_colon)] = "~/.airflow-zernel"
 
 
@@ -51,7 +52,7 @@ class SSHArguments(_CommonArguments):
     """What a user may pass to `targets.ssh`."""
 
     type: Literal["ssh"] = "ssh"
-    conn_id: Name = "ssh_default"
+    conn_id: Name = defaults.SSH_CONN_ID
     hosts: Annotated[list[str], BeforeValidator(expand_hosts)] | None = None
     hostfile: Name | None = None
     known_hosts: Name | None = None
@@ -61,7 +62,7 @@ class SSHArguments(_CommonArguments):
     gpus: Devices | None = None
     interface: Name | None = None
     master_port: int | None = Field(default=None, ge=1, le=65535)
-    lost_after: Seconds = PoolTarget.model_fields["lost_after"].default
+    lost_after: Seconds = defaults.LOST_AFTER
 
     @model_validator(mode="after")
     def _check_together(self) -> SSHArguments:

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from airflow_zernel.agent.serve.containers import Container
+from airflow_zernel.core import defaults
 from airflow_zernel.core.model import Model
 
 
@@ -30,7 +31,7 @@ class PoolTarget(Model):
     gpus: list[int] | None = None
     interface: str | None = None
     master_port: int | None = None
-    lost_after: float = 120
+    lost_after: float = defaults.LOST_AFTER
 
     @property
     def is_local(self) -> bool:

@@ -14,6 +14,7 @@ from airflow_zernel.backends.kubernetes.api.informer import ALL, Label, Query, e
 from airflow_zernel.backends.kubernetes.api.resources import PODS, Object
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
 from airflow_zernel.backends.kubernetes.common import names
+from airflow_zernel.core import defaults
 from airflow_zernel.core.errors import BadSpec, Unreachable
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.model import Model, Name
@@ -43,7 +44,7 @@ class PodCondition(Model):
     job: str | None = None
     label_selector: str | None = None
     phases: list[str]
-    match: str = "all"
+    match: str = defaults.POD_MATCH
 
 
 class PodConditionArguments(Model):

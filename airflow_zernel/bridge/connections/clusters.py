@@ -20,6 +20,7 @@ from airflow_zernel.backends.kubernetes.training.building.options import TargetO
 from airflow_zernel.bridge.connections.fetches import SharedFetch
 from airflow_zernel.bridge.versions import conf
 from airflow_zernel.core.blocking import run_blocking
+from airflow_zernel.core.defaults import NAMESPACE
 from airflow_zernel.core.errors import BadSpec, Refused
 
 T = TypeVar("T")
@@ -59,9 +60,9 @@ class Cluster(KubernetesHook):
 
     def place(self, namespace: str | None = None, companions: Sequence[Object] = ()) -> KubernetesBackend:
         """Make a backend for jobs that exist already. It ignores the connection's defaults, except the namespace."""
-        defaults = self.conn_extras.get("zernel")
-        own = defaults.get("namespace") if isinstance(defaults, dict) else None
-        target = {"conn_id": self.conn_id, "namespace": str(namespace or own or self.get_namespace() or "default")}
+        extras = self.conn_extras.get("zernel")
+        own = extras.get("namespace") if isinstance(extras, dict) else None
+        target = {"conn_id": self.conn_id, "namespace": str(namespace or own or self.get_namespace() or NAMESPACE)}
         return KubernetesBackend(self.credentials(), TargetOptions.from_stored(target), companions)
 
     def _load_configuration(self) -> Any:

@@ -15,6 +15,8 @@ from airflow_zernel.core.signatures import Signature, built_in
 # Seconds of CPU time for a site's patterns, which may backtrack: for one search, and for one diagnosis.
 MAX_SEARCH_SECONDS = 0.02
 MAX_TOTAL_SECONDS = 0.1
+# An ordinary search takes far less. Only the time above this counts, so that many harmless patterns all get their turn.
+FREE_SEARCH_SECONDS = 0.0001
 
 # An escape, or else a brace that begins no repeat.
 ESCAPE_OR_BRACE = re.compile(r"\\N\{|\\.|(\{)(?![\d,]*\})")
@@ -63,23 +65,26 @@ class Matcher:
         return len({pattern for signature in self._site for pattern in signature.patterns})
 
     def _search(self, pattern: str, line: str) -> bool:
-        if self._seconds_left > 0:
+        if self._seconds_left > 0 and (compiled := _compile_site(pattern)):
             began = time.thread_time()
             try:
                 # The time limit counts the whole process's CPU time, so other threads are kept waiting.
-                return bool(_compile_site(pattern).search(line, concurrent=False, timeout=MAX_SEARCH_SECONDS))
-            except (TimeoutError, regex.error):
+                return bool(compiled.search(line, concurrent=False, timeout=MAX_SEARCH_SECONDS))
+            except TimeoutError:
                 pass
             finally:
-                self._seconds_left -= time.thread_time() - began
+                self._seconds_left -= max(time.thread_time() - began - FREE_SEARCH_SECONDS, 0)
         self.skipped[pattern] = None
         return False
 
 
 @functools.lru_cache(maxsize=4096)
-def _compile_site(pattern: str) -> regex.Pattern[str]:
+def _compile_site(pattern: str) -> regex.Pattern[str] | None:
     """Compile with `regex`, which has a time limit. Unlike `re`, it would read `{e}` as "allow any mistakes"."""
-    return regex.compile(ESCAPE_OR_BRACE.sub(lambda found: r"\{" if found[1] else found[0], pattern))
+    try:
+        return regex.compile(ESCAPE_OR_BRACE.sub(lambda found: r"\{" if found[1] else found[0], pattern))
+    except regex.error:
+        return None
 
 
 @functools.cache

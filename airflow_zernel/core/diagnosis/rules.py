@@ -30,7 +30,7 @@ GPU_ERROR = re.compile(r"(?i)cuda|nccl|cublas|cudnn")
 STOPPED_ON_REQUEST = re.compile(r"KeyboardInterrupt|SystemExit|SignalException|SIGTERM|signal: Terminated")
 
 
-def is_troubled(snapshot: Snapshot) -> bool:
+def shows_failure(snapshot: Snapshot) -> bool:
     """Whether the generation can no longer succeed. A node that cannot be reached is no sign of that."""
     return snapshot.fault is not None or any(
         node.fault or node.presence in ("ended", "vanished") or node.state in ("stopping", "failed", "stopped")

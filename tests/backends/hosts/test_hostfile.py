@@ -84,7 +84,6 @@ def test_ranges_and_addresses(read, line, hosts):
         ("-oProxyCommand=x\n", "should be a host"),
         ("gpu1:99999\n", "should have a port from 1 to 65535"),
         ("# nobody\n", "names no host"),
-        ("gpu1\n".encode("utf-16-le"), "line 1: .* should be a host"),
         ("gpu1 # Jürgen's\n".encode("latin-1"), "is not Unicode text"),
     ],
 )

@@ -122,7 +122,7 @@ def test_no_job_is_ruled_out_or_started_without_a_majority(worker):
 def test_a_record_of_a_later_release_is_refused_and_not_taken_for_absent(worker):
     driver = worker("a")
     record = driver.write(new_record().replace(version=2))
-    with pytest.raises(Refused, match="upgrade"):
+    with pytest.raises(Refused, match="Upgrade"):
         driver.read(record.slot)
 
 

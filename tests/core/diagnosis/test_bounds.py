@@ -83,6 +83,19 @@ def test_many_slow_patterns_share_one_budget():
     assert "and 996 more" in found.message
 
 
+def test_a_full_file_of_harmless_patterns_is_searched_whole():
+    harmless = Signature(cause="hardware", patterns=[rf"NVRM: Xid \(\w+\): {n}, .*(fault|error)" for n in range(1000)])
+    quota = Signature(cause="disk_full", patterns=["lustre: quota hit"])
+
+    def tail(rank):
+        return [f"step {n} of rank {rank}" for n in range(14)] + ["lustre: quota hit" if rank == 31 else "giving up"]
+
+    failed = snapshot(*(node(index, exit_(index, tail(index))) for index in range(32)))
+    found = diagnose(record(32, [harmless, quota]), failed)
+    assert (found.cause, found.rank) == ("disk_full", 31)
+    assert "skipped" not in found.message
+
+
 def test_a_note_is_not_added_again_to_the_diagnosis_of_the_stop():
     job = record(1, [Signature(cause="hardware", patterns=[BACKTRACKS])])
     first = diagnose(job, snapshot(node(0, exit_(0, traceback(LONG_LINE)))))

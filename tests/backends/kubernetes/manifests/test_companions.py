@@ -72,7 +72,7 @@ def test_one_that_was_there_is_neither_changed_nor_deleted(place):
     before = place.cluster.create(config("theirs"), place.name)
     task = place.run([document("v1", "Namespace", place.name), config("ours"), reader(place)])
     assert "] got theirs" in task.log
-    assert "the ConfigMap config exists already, with other content" in task.log
+    assert "The ConfigMap config exists already, with other content" in task.log
     assert place.cluster.get("ConfigMap", "config", place.name) == before
     assert "deletionTimestamp" not in place.cluster.get("Namespace", place.name)["metadata"]
 
@@ -188,7 +188,7 @@ def test_a_claim_that_was_kept_is_never_deleted(place, keeper):
 def test_a_claim_that_is_not_kept_goes_with_the_job_after_a_warning(place):
     task = place.run([CLAIM, place.job("true")], cleanup="on_success")
     assert task.value["state"] == "succeeded"
-    assert "the PersistentVolumeClaim data goes with the job" in task.log
+    assert "The PersistentVolumeClaim data is deleted with the job" in task.log
     place.wait_until_gone("PersistentVolumeClaim")
 
 

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.backends.kubernetes.common.names import OBJECT_NAME
+from airflow_zernel.core import defaults
 from airflow_zernel.core.model import Model
 
 
@@ -50,12 +51,12 @@ class TargetOptions(Model):
 
     type: Literal["kubernetes"] = "kubernetes"
     version: Literal[1] = 1  # Only a stored target has it.
-    conn_id: str = "kubernetes_default"
-    namespace: Annotated[str, OBJECT_NAME] = "default"  # It is part of each request's path, so this rule stays.
+    conn_id: str = defaults.KUBERNETES_CONN_ID
+    namespace: Annotated[str, OBJECT_NAME] = defaults.NAMESPACE  # a rule that stays: it is in each request's path
     kind: str = "PyTorchJob"  # one of `BUILDERS`
     runtime: Runtime | None = None
-    python: str = "python3"
-    lost_after: float = 120
+    python: str = defaults.PYTHON
+    lost_after: float = defaults.LOST_AFTER
 
     cpu: Amount | None = None
     memory: Amount | None = None
