@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import asyncio
+import re
 import time
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from airflow_zernel.cli import jobs
-from airflow_zernel.cli.output import claim_stdout, show, tell
+from airflow_zernel.cli.output import StderrLog, claim_stdout, show, tell
 
 if TYPE_CHECKING:
     from airflow_zernel.core.job import Job
@@ -28,8 +30,11 @@ def run(arguments: Namespace) -> int:
     out = claim_stdout()
     from airflow_zernel.bridge.database import task_state
 
-    async def cancel(found: list[Job]) -> None:
-        job = jobs.named(found, arguments.job)
+    async def cancel(listing: jobs.Listing) -> None:
+        if not listing.find(arguments.job) and await _end_without_record(listing, arguments.job):
+            show([], out, as_json=arguments.json, if_none=f"Job {arguments.job} has ended. It had lost its record.")
+            return
+        job = listing.named(arguments.job)
         await end(job, "Someone ran `airflow-zernel cancel`.", force=arguments.force)
         show([jobs.row(job, job.record.state, task_state(job.record.task))], out, as_json=arguments.json, if_none="")
 
@@ -52,3 +57,13 @@ async def end(job: Job, why: str, *, force: bool = False) -> None:
         )
     await stop_job(Monitor(job, open_url), reason)
     await job.clean_up()
+
+
+async def _end_without_record(listing: jobs.Listing, name: str) -> bool:
+    """Stop what runs under that name on any target, and return whether anything did."""
+    from airflow_zernel.core.identity import SLOT_PATTERN
+    from airflow_zernel.core.stopping import stop_lost_job
+
+    if not re.fullmatch(SLOT_PATTERN, name):
+        return False
+    return any(await asyncio.gather(*(stop_lost_job(backend, name, StderrLog()) for backend in listing.backends)))

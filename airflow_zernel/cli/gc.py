@@ -24,8 +24,8 @@ def run(arguments: Namespace) -> int:
     out = claim_stdout()
     rows: list[dict[str, Any]] = []
 
-    async def collect(found: list[Job]) -> None:
-        rows.extend(filter(None, await asyncio.gather(*(_collect(job, act=arguments.yes) for job in found))))
+    async def collect(listing: jobs.Listing) -> None:
+        rows.extend(filter(None, await asyncio.gather(*(_collect(job, act=arguments.yes) for job in listing.jobs))))
         show(rows, out, as_json=arguments.json, if_none="There is nothing to collect.")
         if rows and not arguments.yes:
             tell("Nothing was changed. Add --yes to do this.")
@@ -52,8 +52,8 @@ async def _collect(job: Job, *, act: bool) -> dict[str, Any] | None:
             await cancel.end(job, "Its task was over, and `airflow-zernel gc` stopped it.")
     except Superseded:
         return None
-    except ZernelError as error:
-        tell(str(error))
+    except Exception as error:  # one job's damaged files must not keep the others from being collected
+        tell(str(error) if isinstance(error, ZernelError) else f"Job {job.record.slot} was not collected: {error!r}")
         row["done"] = False
     return row
 

@@ -7,7 +7,7 @@ import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_zernel.bridge.registry import TARGET_TYPES, address_of, backend_for
 from airflow_zernel.cli.output import StderrLog, tell
@@ -27,6 +27,22 @@ OPTIONS = {
 }
 
 
+class Listing(NamedTuple):
+    """The jobs that have a readable record, oldest first, and the backends that answered."""
+
+    jobs: list[Job]
+    backends: list[Backend]
+
+    def find(self, name: str) -> Job | None:
+        """Find a job by the name that its task returns, or by the name of its current generation."""
+        return next((job for job in reversed(self.jobs) if name in (job.record.slot, job.record.name)), None)
+
+    def named(self, name: str) -> Job:
+        if job := self.find(name):
+            return job
+        raise BadSpec(f"There is no job {name!r}. `airflow-zernel list` shows all jobs.")
+
+
 def add_target_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print JSON, for scripts")
     group = parser.add_argument_group("where to look", "By default, on the targets of all DAGs' training tasks.")
@@ -40,7 +56,7 @@ def add_target_arguments(parser: ArgumentParser) -> None:
         group.add_argument(_flag(name), help=f"with {' or '.join(map(_flag, types))}, as in targets.{types[-1]}")
 
 
-def with_jobs(arguments: Namespace, work: Callable[[list[Job]], Awaitable[None]]) -> int:
+def with_jobs(arguments: Namespace, work: Callable[[Listing], Awaitable[None]]) -> int:
     """Run `work` on all the jobs that can be found. Return 1 if a target could not be read, else 0."""
     from airflow_zernel.bridge import identity
 
@@ -51,20 +67,13 @@ def with_jobs(arguments: Namespace, work: Callable[[list[Job]], Awaitable[None]]
         try:
             found = await asyncio.gather(*(_jobs_on(backend, deployment) for backend in backends if deployment))
             unique = {(job.record.slot, job.record.created_at): job for jobs in found for job in jobs or ()}
-            await work(sorted(unique.values(), key=lambda job: job.record.created_at))
+            answered = [backend for backend, jobs in zip(backends, found, strict=False) if jobs is not None]
+            await work(Listing(sorted(unique.values(), key=lambda job: job.record.created_at), answered))
             return None not in found
         finally:
             await asyncio.gather(*(backend.close() for backend in backends))
 
     return 0 if run_blocking(main()) and whole else 1
-
-
-def named(jobs: list[Job], name: str) -> Job:
-    """Find a job by the name that its task returns, or by the name of its current generation."""
-    for job in reversed(jobs):
-        if name in (job.record.slot, job.record.name):
-            return job
-    raise BadSpec(f"There is no job {name!r}. `airflow-zernel list` shows all jobs.")
 
 
 async def state_of(job: Job) -> str:
@@ -74,6 +83,9 @@ async def state_of(job: Job) -> str:
     try:
         return (await asyncio.wait_for(read_status(job.backend, job.record), STATUS_TIMEOUT)).state
     except (ZernelError, asyncio.TimeoutError):
+        return "unreachable"
+    except Exception as error:  # one job's damaged files must not hide the others
+        tell(f"WARNING: the state of job {job.record.slot} cannot be read: {error!r}")
         return "unreachable"
 
 
@@ -102,8 +114,8 @@ async def _jobs_on(backend: Backend, deployment: str) -> list[Job] | None:
         tell(f"Cannot read {_address(backend.target)}: {error}")
         return None
     for unreadable in (each for each in records if isinstance(each, UnreadableRecord)):
-        advice = " Clearing its task stops what is left of the job, and trains again." * unreadable.is_damaged
-        tell(f"WARNING: {unreadable}{advice}")
+        advice = f" To stop what is left of the job, run: airflow-zernel cancel {unreadable.slot}"
+        tell(f"WARNING: {unreadable}{advice * unreadable.is_damaged}")
     return [Job(backend, each, StderrLog()) for each in records if not isinstance(each, UnreadableRecord)]
 
 

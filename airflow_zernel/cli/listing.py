@@ -4,13 +4,9 @@ from __future__ import annotations
 
 import asyncio
 from argparse import ArgumentParser, Namespace
-from typing import TYPE_CHECKING
 
 from airflow_zernel.cli import jobs
 from airflow_zernel.cli.output import claim_stdout, show
-
-if TYPE_CHECKING:
-    from airflow_zernel.core.job import Job
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -22,8 +18,8 @@ def run(arguments: Namespace) -> int:
     out = claim_stdout()
     from airflow_zernel.bridge.database import task_state
 
-    async def list_jobs(found: list[Job]) -> None:
-        found = [job for job in found if arguments.dag_id in (None, job.record.task.dag_id)]
+    async def list_jobs(listing: jobs.Listing) -> None:
+        found = [job for job in listing.jobs if arguments.dag_id in (None, job.record.task.dag_id)]
         states = await asyncio.gather(*map(jobs.state_of, found))
         rows = [jobs.row(job, state, task_state(job.record.task)) for job, state in zip(found, states, strict=True)]
         show(rows, out, as_json=arguments.json, if_none="There are no jobs.")

@@ -31,7 +31,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(arguments: Namespace) -> int:
     printer = _Printer(arguments, claim_stdout())
-    return jobs.with_jobs(arguments, lambda found: printer.print(jobs.named(found, arguments.job)))
+    return jobs.with_jobs(arguments, lambda listing: printer.print(listing.named(arguments.job)))
 
 
 class _Printer:

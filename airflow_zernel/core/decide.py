@@ -15,6 +15,8 @@ from airflow_zernel.core.record import Diagnosis, Record, Restart, Stop
 PEER_STOP_TIMEOUT = 10.0
 # Covers a link's last heartbeat, and the killing that follows `stop_grace`.
 FENCE_MARGIN = 10.0
+# How late an agent may be with a limit of its own, before it counts as frozen.
+AGENT_DELAY = 5.0
 # Preemptions are free, so without this a job that never gets as far as a checkpoint would restart for ever.
 MAX_RESTARTS_WITHOUT_PROGRESS = 5
 EXECUTION_TIMEOUT = Diagnosis(
@@ -30,15 +32,15 @@ class Decision:
 
     action: Literal["wait", "place", "restart", "finish"]  # all but `wait` are for a worker to carry on from
     record: Record  # to store first
-    stop: bool = False  # have the backend stop the generation. Never set before the reason is stored.
+    stop: bool = False  # have the backend stop the generation. Only after a success, or a stored reason.
     diagnosis: Diagnosis | None = None  # of a restart: the last word, where the record's `stop` had a first guess
 
 
-def decide(record: Record, snapshot: Snapshot, now: float, stop_age: float = 0) -> Decision:
+def decide(record: Record, snapshot: Snapshot, now: float, stop_age: float = 0, silence: float = 0) -> Decision:
     """Say what to store and do next.
 
     `stop_age` is for how long the caller has seen `record.stop` as it stands, by its own clock. Whether a silent node
-    must have stopped by now never rests on two clocks agreeing.
+    must have stopped by now never rests on two clocks agreeing. `silence` is for how long its watch has had no news.
     """
     if record.verdict:
         return Decision("finish", record)
@@ -46,13 +48,12 @@ def decide(record: Record, snapshot: Snapshot, now: float, stop_age: float = 0) 
         return _decide_unplaced(record, snapshot, now)
     record = accounts.advance(record, snapshot, now)
     if snapshot.says("succeeded"):  # any one node says so only for all of them
-        busy = any(node.presence == "up" for node in snapshot.nodes)
-        return Decision("wait", record) if busy else conclude(record, snapshot, now)
+        return _decide_succeeded(record, snapshot, now, silence)
     if record.stop:
         return _decide_stopping(record, record.stop, snapshot, now, stop_age)
     if shows_failure(snapshot):
         return Decision("wait", record.replace(stop=Stop(diagnosis=diagnose(record, snapshot), at=now)))
-    if overdue := _overdue(record, snapshot, now):
+    if overdue := _overdue(record, snapshot, now) or _missed_run_timeout(record, snapshot, silence):
         return Decision("wait", order_stop(record, overdue, now))
     return Decision("wait", record)
 
@@ -92,6 +93,13 @@ def _decide_unplaced(record: Record, snapshot: Snapshot, now: float) -> Decision
     if reason:
         return Decision("finish", accounts.close(record, snapshot, now, reason))
     return Decision("place" if snapshot.has_room else "wait", record)
+
+
+def _decide_succeeded(record: Record, snapshot: Snapshot, now: float, silence: float) -> Decision:
+    """Wait for the nodes' last lines, but not for a node that hangs. A host keeps its output when it is stopped."""
+    if silence > record.longest_stop or not any(node.presence == "up" for node in snapshot.nodes):
+        return conclude(record, snapshot, now)
+    return Decision("wait", record, stop=bool(record.hosts) and silence > PEER_STOP_TIMEOUT + record.spec.stop_grace)
 
 
 def _decide_stopping(record: Record, stop: Stop, snapshot: Snapshot, now: float, stop_age: float) -> Decision:
@@ -172,3 +180,13 @@ def _overdue(record: Record, snapshot: Snapshot, now: float) -> Diagnosis | None
     if record.hosts and not record.started and waited >= spec.start_timeout + record.longest_stop:
         return start_timed_out(record, snapshot.waiting)  # its start failed, and its hosts do not confirm the stop
     return None
+
+
+def _missed_run_timeout(record: Record, snapshot: Snapshot, silence: float) -> Diagnosis | None:
+    """Agents keep this limit, unless they are frozen. A pod also has a deadline of the cluster's."""
+    limit, ran = record.spec.run_timeout, record.ran + snapshot.longest("ran") + silence
+    is_training = any(node.presence == "up" and node.state == "running" for node in snapshot.nodes)
+    if not (limit and record.hosts and is_training and ran > limit + AGENT_DELAY):
+        return None
+    message = "The job has used up its run_timeout, and its agent did not respond."
+    return Diagnosis(cause="timeout", message=message, advice=CAUSES["timeout"].advice)

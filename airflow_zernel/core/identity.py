@@ -8,6 +8,8 @@ import re
 
 from airflow_zernel.core.model import Model
 
+SLOT_PATTERN = r"[a-z][a-z0-9-]{0,24}-[0-9a-f]{16}"
+
 
 class Task(Model):
     """A task instance, across all of its tries and clears."""

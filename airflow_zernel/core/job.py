@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
@@ -10,14 +11,25 @@ from typing import TypeVar
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import retry_until_reachable
 from airflow_zernel.core.decide import order_stop
-from airflow_zernel.core.errors import BadSpec, Conflict, RecordLost, Superseded, Unreachable, UnreadableRecord
+from airflow_zernel.core.errors import (
+    BadSpec,
+    Conflict,
+    RecordLost,
+    Superseded,
+    Unreachable,
+    UnreadableRecord,
+    ZernelError,
+)
 from airflow_zernel.core.identity import Attempt
-from airflow_zernel.core.log import Log
+from airflow_zernel.core.log import Log, NoLog
 from airflow_zernel.core.record import Diagnosis, Record
+from airflow_zernel.core.tasks import cancel_all, result_of
 
 T = TypeVar("T")
 # The longest wait for a target that does not answer, where the job's own limits do not apply or are not known.
 OUTAGE_TIMEOUT = 3600.0
+# How long a stop waits for its reason to be stored. A worker that is killed has five seconds in all.
+RECORDING_TIMEOUT = 2.0
 
 
 class Job:
@@ -63,10 +75,23 @@ class Job:
 
     async def order_stop(self, reason: Diagnosis) -> None:
         """Record the reason, then tell the target. From there on the stop finishes without us."""
-        await self.update(lambda record: order_stop(record, reason, time.time()))
+        unrecorded = asyncio.create_task(self._stop_unrecorded(order_stop(self.record, reason, time.time())))
+        try:
+            await self.update(lambda record: order_stop(record, reason, time.time()))
+            if unrecorded.done():
+                result_of(unrecorded)
+        finally:
+            await cancel_all([unrecorded])
         if self.record.hosts is not None and not self.record.verdict:
             with contextlib.suppress(Unreachable):  # whoever follows the job to its end asks again
                 await self.backend.stop(self.record)
+
+    async def _stop_unrecorded(self, stopping: Record) -> None:
+        """Tell the nodes even so, if the reason is slow to be stored. The disk that should hold it may be broken."""
+        if stopping.started and not stopping.verdict:
+            await asyncio.sleep(RECORDING_TIMEOUT)
+            with contextlib.suppress(ZernelError):
+                await retry_until_reachable(lambda: self.backend.stop(stopping), NoLog(), self.timeout)
 
     async def clean_up(self) -> None:
         """Remove what a finished job left, as far as `cleanup` allows. The record stays, with its verdict."""

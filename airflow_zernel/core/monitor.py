@@ -82,6 +82,7 @@ class _GenerationMonitor:
         self._waiting: str | None = None
         self._stop_sent = False
         self._saved_at = time.monotonic()
+        self._silence = 0.0  # since the watch's last news. It counts ticks, so a freeze of this process adds nothing.
         self._stop_seen: tuple[object, float] = (None, 0.0)
         self._closing: asyncio.Task[bool] | None = None
 
@@ -122,6 +123,7 @@ class _GenerationMonitor:
     async def _read(self) -> None:
         async with contextlib.aclosing(self._job.backend.watch(self._watched)) as facts:
             async for fact in facts:
+                self._silence = 0.0
                 if isinstance(fact, Snapshot):
                     self._snapshot = fact
                     self._note_waiting(fact.waiting)
@@ -135,14 +137,18 @@ class _GenerationMonitor:
     async def _next_news(self) -> None:
         tick = QUIET_TICK if self._job.record.state == "running" else TICK
         loop = asyncio.get_running_loop()
-        timer = loop.call_at(round((loop.time() + tick) / TICK_GRID) * TICK_GRID, self._news.set)
+        timer = loop.call_at(round((loop.time() + tick) / TICK_GRID) * TICK_GRID, self._tick, tick)
         await self._news.wait()
         timer.cancel()
         self._news.clear()
 
+    def _tick(self, seconds: float) -> None:
+        self._silence += seconds
+        self._news.set()
+
     async def _act(self, snapshot: Snapshot) -> bool:
         before, stop_age = self._job.record, self._stop_age()
-        decision = decide(before, snapshot, time.time(), stop_age)
+        decision = decide(before, snapshot, time.time(), stop_age, self._silence)
         if decision.stop and not self._stop_sent:
             with contextlib.suppress(Unreachable):  # a lost host must not keep the job from moving on
                 await self._job.backend.stop(before)

@@ -39,13 +39,17 @@ async def stop_job(monitor: Monitor, reason: Diagnosis, extra_time: float = 0) -
         ) from None
 
 
-async def stop_lost_job(backend: Backend, slot: str, log: Log) -> None:
-    """Stop whatever runs under the name of a slot that has no record. Raises `Unreachable` if that is not confirmed."""
+async def stop_lost_job(backend: Backend, slot: str, log: Log) -> bool:
+    """Stop whatever runs under the name of a slot that has no record, and return whether anything did.
+
+    Raises `Unreachable` if the stop is not confirmed.
+    """
     found = await retry_until_reachable(lambda: backend.find(slot), log, STOP_BY_NAME_TIMEOUT)
     # Read after the search. If a new job has a record by now, its worker deals with what came before it.
     record, _ = await retry_until_reachable(lambda: read_intact(backend, slot), log, STOP_BY_NAME_TIMEOUT)
     strays = strays_among(found, record)
     await stop_strays(backend, slot, strays, log, STOP_BY_NAME_TIMEOUT)
+    return bool(strays)
 
 
 def strays_among(found: Sequence[Found], record: Record | None) -> list[Found]:

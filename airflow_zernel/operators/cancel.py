@@ -33,7 +33,7 @@ class ZernelCancelOperator(BaseOperator):
         self.job, self.target = job, target
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from airflow_zernel.bridge import outcome, registry
+        from airflow_zernel.bridge import registry
         from airflow_zernel.core.blocking import run_blocking
         from airflow_zernel.core.errors import BadSpec
         from airflow_zernel.operators.worker import cancelling
@@ -45,6 +45,6 @@ class ZernelCancelOperator(BaseOperator):
             if condition.is_external:
                 raise BadSpec(f"job: {condition.job!r} is not this provider's job. Stop it where it was started.")
             backend = registry.backend_for(self.target, dag_folder(self))
-            return outcome.summary(run_blocking(cancelling.cancel(backend, condition.job, why, self.log)))
+            return run_blocking(cancelling.cancel(backend, condition.job, why, self.log))
         except BadSpec as error:
             raise AirflowFailException(str(error)) from None

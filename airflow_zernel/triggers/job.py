@@ -153,6 +153,8 @@ class ZernelJobTrigger(OnceTrigger):
         """Being cancelled proves nothing, so wait until the task's state and the record give a clear answer."""
         monitor, backoff = await opening, Backoff(first=1.0)
         job, give_up_at = monitor.job, time.monotonic() + OUTAGE_TIMEOUT
+        if await _is_over(job.record.task):  # this answer needs no record, whose disk may hang
+            return await _stop(monitor, "over")
         while time.monotonic() < give_up_at:
             await job.ask(job.reload)
             before = job.record
@@ -188,6 +190,10 @@ class ZernelJobTrigger(OnceTrigger):
 
 async def _stop(monitor: Monitor, state: str) -> None:
     job = monitor.job
+    if not job.record.spec.wait_for_completion:
+        await job.ask(job.reload)
+        if job.record.started:  # another trigger has fired, and the job is meant to outlive its task
+            return
     if not job.record.verdict:
         job.log.info(f"Stopping job {job.record.name}, since its task is now {state}.")
     await stop_job(monitor, STOPPED_IN_AIRFLOW, extra_time=OUTAGE_TIMEOUT)

@@ -2,6 +2,7 @@
 
 import json
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from airflow_zernel.core.job import Job
 from airflow_zernel.core.log import NoLog
 from airflow_zernel.core.status import status_of
 from tests.support.facts import ending, node, record, snapshot
+from tests.support.records import draft
 from tests.support.sites import JOB, LOCAL, on
 from tests.support.waiting import wait_until
 
@@ -83,3 +85,12 @@ def test_the_cursor_moves_on_while_a_job_only_reports(runner, site):
     mark = json.loads(json.loads(file.read_text())["record"])["cursor"]["1-0"]
     assert int(mark["position"]) > 10_000, "the next watcher would parse every status since the last line again"
     site.wait_until_quiet()
+
+
+def test_a_status_that_makes_no_sense_harms_only_its_job(capsys):
+    async def look(*arguments, **options):
+        return snapshot(node(0, presence="up", state="running", ran="x"))
+
+    job = Job(SimpleNamespace(snapshot=look), draft().replace(hosts=["gpu1"], started=True), NoLog())
+    assert run_blocking(jobs.state_of(job)) == "unreachable"
+    assert f"the state of job {job.record.slot} cannot be read: TypeError" in capsys.readouterr().err

@@ -30,7 +30,19 @@ def round_trip(record):
 
 
 @pytest.mark.parametrize(
-    "text", ["", TEXT[:100], "null", "[]", "{}", '{"version": 1}', '{"version": "1"}', "[" * 10**5]
+    "text",
+    [
+        "",
+        TEXT[:100],
+        "null",
+        "[]",
+        "{}",
+        '{"version": 1}',
+        '{"version": "1"}',
+        "[" * 10**5,
+        TEXT.replace("_since", "_sincd"),
+    ],
+    ids=lambda text: f"{text[:20]} ({len(text)})",
 )
 def test_what_is_no_record_is_damaged(text):
     error = load_record(text, "slot", "7")

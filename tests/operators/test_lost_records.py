@@ -5,10 +5,12 @@ import shutil
 
 import pytest
 
+from airflow_zernel import ZernelCancelOperator
 from airflow_zernel.backends.remote.records import ReplicatedRecordStore
 from airflow_zernel.core.errors import Unreachable
+from tests.support.inprocess import Try
 from tests.support.scripts import TICKER
-from tests.support.sites import JOB, SSH, on
+from tests.support.sites import JOB, LOCAL, SSH, on
 from tests.support.waiting import wait_until
 
 DIRECT = {"launcher": "direct", "stop_grace": 1}
@@ -21,7 +23,7 @@ def slot_of(task):
 def spoil(site, how):
     (record,) = site.state_dir.glob("records/*.json")
     if how == "state_dir deleted":
-        shutil.rmtree(site.state_dir)
+        shutil.rmtree(site.state_dir.rename(site.state_dir.with_name("gone")))  # or the job would refill it meanwhile
     elif how == "deleted":
         record.unlink()
     elif how == "truncated":
@@ -104,6 +106,33 @@ def test_a_retry_waits_for_the_pods_of_a_lost_record(runner, site, how):
     second = first.retry().wait_for_log("] training")
 
     assert notes.read_text().split() == ["began", "ended", "began"]
+    site.open_gate()
+    assert second.value["state"] == "succeeded"
+
+
+@on(LOCAL, JOB)
+def test_a_job_that_nobody_follows_can_be_cancelled_without_its_record(runner, site):
+    job = runner.run(TICKER, args=[site.gate], wait_for_completion=False, **DIRECT, **site.arguments()).value["job"]
+    wait_until(site.live, "the job to start")
+    if site.image:
+        site.cluster.patch("ConfigMap", job, site.namespace, {"data": {"record.json": "{"}})
+    else:
+        spoil(site, "deleted")
+
+    cancel = Try(runner, ZernelCancelOperator, {"task_id": "cancel", "job": job, "target": site.target()}, "run")
+
+    assert cancel.value == {"job": job, "state": "cancelled"}
+    site.wait_until_quiet()
+
+
+@on(SSH)
+def test_one_host_s_changed_copy_does_not_outvote_the_others(runner, site, hosts):
+    first = runner.start(TICKER, args=[site.gate], retries=1, **DIRECT, **site.arguments(hosts=hosts.names))
+    first.wait_for_log("tick 3").drain().wait()
+    hosts.console("gpu3", f"sed -i s/gpu_hours/gpu_hourz/ {site.state_dir}/records/*.json")
+
+    second = first.retry().wait_for_log("Adopted")
+
     site.open_gate()
     assert second.value["state"] == "succeeded"
 

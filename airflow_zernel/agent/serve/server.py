@@ -55,7 +55,7 @@ def _operations(state: Path) -> dict[str, Callable[..., Any]]:
     return {
         "records.read": records.read,
         "records.peek": records.peek,
-        "records.all": records.all,
+        "records.all": records.listed,
         "records.store": records.store,
         "code.size": bundles.size,
         "code.get": bundles.get,

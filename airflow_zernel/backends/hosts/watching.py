@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import re
+import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,6 +20,8 @@ from airflow_zernel.core.tasks import cancel_all
 
 # The pause between requests to a node that prints steadily. In a large job it grows with the nodes, as the work would.
 BATCH_SECONDS, BATCH_SECONDS_PER_NODE = 0.05, 0.0025
+# A node whose status counts lines that have not come for this long is not being recorded.
+UNRECORDED_SECONDS = 5.0
 
 _FAULTS: dict[Loss, Fault] = {
     "lease": Fault("preempted", "Another task took the node's GPUs before the node had started."),
@@ -73,6 +76,7 @@ class _NodeWatcher:
         self._line_count = mark.lines if mark else 0
         self._known: NodeSnapshot | None = None
         self._pause, self._backoff = 0.0, Backoff(longest=1)
+        self._lagging_since: float | None = None
         self.node = Node(index, "starting", self._host)
         self.outage: str | None = None
 
@@ -102,9 +106,19 @@ class _NodeWatcher:
             # The end of the output was lost, as on a full disk. This has the missing lines counted.
             yield Lines(self._stream, index, status["lines"], "", [], str(self._position))
         self._update(reply.result["snapshot"])
+        self._note_lag(not reply.data and self.node.presence == "up" and status.get("lines", 0) > self._line_count)
         self._backoff.reset()
         is_steady = 0 < len(reply.data) < 2**16 and status.get("state") == "running"
         self._pause = max(BATCH_SECONDS, BATCH_SECONDS_PER_NODE * self._record.spec.nodes) if is_steady else 0
+
+    def _note_lag(self, is_lagging: bool) -> None:
+        now = time.monotonic()
+        self._lagging_since = (self._lagging_since or now) if is_lagging else None
+        if self._lagging_since and now - self._lagging_since > UNRECORDED_SECONDS:
+            self.outage = (
+                f"{self._host} does not record the output of node {self.node.index}. Its disk may be full, or the "
+                "process zernel-record-output was stopped. The job continues, and the lost lines will be counted."
+            )
 
     async def _request(self, operation: str, **arguments: Any) -> Reply | Refused | Unreachable:
         record = self._record

@@ -135,9 +135,11 @@ def _merge(copies: Iterable[Copy | None]) -> Record | UnreadableRecord | None:
         return None
     since_deletion = distinct[max((n + 1 for n, copy in enumerate(distinct) if copy["record"] is None), default=0) :]
     loaded = [_load(copy) for copy in since_deletion]
-    if newer_release := [each for each in loaded if isinstance(each, UnreadableRecord) and not each.is_damaged]:
-        return newer_release[0]
     records = [each for each in loaded if isinstance(each, Record)]
+    readable = {record.revision for record in records}  # one write gives all hosts the same text
+    for each in loaded:
+        if isinstance(each, UnreadableRecord) and not each.is_damaged and each.revision not in readable:
+            return each  # a newer release's
     if len(loaded) == 1 or not records:
         return loaded[-1]
 
