@@ -9,6 +9,7 @@ from tests.simulation.airflow import TaskTimeout
 LINE = re.compile(r"\[rank \d\] line (\d+) (\d+) (\d+)")
 COUNT = re.compile(r"\[node (\d+)\] \.\.\. (\d+) lines left out")
 CUT_OFF = re.compile(r"No last report came from node ([\d, ]+)")
+OUTAGES = {"is_on", "is_cut_from_airflow", "is_cut_from_peers"}
 
 
 class BrokenPromise(AssertionError):
@@ -23,6 +24,7 @@ class Checks:
         self.broken = []
         self._clears_before = {}  # each job, by its `created_at`
         self._ended_after = set()  # the clears after which the task has ended, or its last try has broken off
+        self._submitted_after = set()  # the clears after which a task that only submits its job has done so
         self._last_holder = None
         self._is_record_lost = False
         self._unseen = set()  # generations whose host was silent when a lost record's job was searched for
@@ -93,6 +95,7 @@ class Checks:
 
     def on_success(self, record):
         if not record.spec.wait_for_completion:
+            self._submitted_after.add(self._world.airflow.clears)
             return
         generation = self._world.target.generation(record)
         if not (generation and generation.has_succeeded and record.verdict.result in (generation.id, None)):
@@ -107,7 +110,7 @@ class Checks:
         clears, age = self._clears_before[generation.created_at], world.latest_time() + 0.1 - generation.created_at
         is_overdue = age >= (world.config.execution_timeout or float("inf"))
         if cause == "cancelled":
-            is_wanted = clears == world.airflow.clears and clears not in self._ended_after
+            is_wanted = clears == world.airflow.clears and clears not in self._ended_after - self._submitted_after
             is_justified = not is_wanted or is_overdue or self._is_record_lost
         elif cause in ("timeout", "unschedulable"):
             limit = min(generation.spec.start_timeout, generation.spec.queue_timeout)
@@ -123,8 +126,10 @@ class Checks:
         world, holder = self._world, self._last_holder
         # Airflow has had its chance if it called our code, let it finish, and answered its questions.
         had_chance = holder and holder.has_noticed and holder.has_ended and not holder.process.lacked_an_answer
-        has_warned = holder and holder.process.has_warned
-        is_excused = (self._is_record_lost or world.has_lasting_fault) if after_gc else (not had_chance or has_warned)
+        could_not_stop = holder and (holder.process.was_cut_off or world.has_crashed_a_watch)
+        is_excused = not had_chance or (could_not_stop and holder.process.has_warned)
+        if after_gc:
+            is_excused = self._is_record_lost or world.lasting_faults & OUTAGES
         for generation in world.target.generations:
             if generation.is_healthy and not (generation.is_deleted or generation in self._unseen or is_excused):
                 self.fail("no orphan", f"{generation} runs on{' after gc' * after_gc}")
@@ -142,9 +147,9 @@ class Checks:
                         self.fail("no line is lost uncounted", f"lines {missing} of node {agent.index} of {generation}")
 
     def may_wait(self):
-        """Whether the task may go on waiting: only aloud, and only while it follows a job on machines that are gone."""
+        """Whether the task may go on waiting: only aloud, and while it follows a job on machines that are broken."""
         world = self._world
         holder = world.airflow.worker or world.airflow.trigger
         has_limit = world.config.execution_timeout and len(set(world.skews)) == 1
         is_following = holder and holder.process.watches and holder.process.is_waiting
-        return bool(world.has_lasting_fault and is_following and not has_limit)
+        return bool(world.lasting_faults & {*OUTAGES, "is_read_only"} and is_following and not has_limit)

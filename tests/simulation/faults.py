@@ -134,13 +134,20 @@ def break_a_webhook(world):
 
 
 @fault
+def refuse_writes(world):
+    target = world.target
+    holders = [*target.machines.values()] if target.is_pool else [target.api]
+    _for_a_while(world, holders if world.random.random() < 0.7 else holders[-1:], 0.6, is_read_only=True)
+
+
+@fault
 def lose_the_record(world):
     target, how = world.target, world.random.choice(("deleted", "damaged", "with the nodes' folders"))
     holders = [*target.machines.values()] if target.is_pool else [target.api]
-    for machine in holders if world.random.random() < 0.7 else [world.random.choice(holders)]:
-        if SLOT not in machine.copies:
-            continue
-        world.checks.on_record_lost()
+    losers = holders if world.random.random() < 0.7 else [world.random.choice(holders)]
+    for machine in (machine for machine in losers if SLOT in machine.copies):
+        if not _is_on_two_others(machine, holders):
+            world.checks.on_record_lost()
         copy = machine.copies.pop(SLOT)
         if how == "damaged":
             machine.copies[SLOT] = {**copy, "record": "{"} if target.is_pool else (f"{copy[0]}!", "{")
@@ -153,7 +160,11 @@ def lose_the_record(world):
     target.changed()
 
 
-def _for_a_while(world, things, **values):
+def _is_on_two_others(machine, holders):
+    return sum(other.copies.get(SLOT) == machine.copies[SLOT] for other in holders if other is not machine) >= 2
+
+
+def _for_a_while(world, things, share_that_lasts=0.1, **values):
     """Set the attributes now, and set them back later, or never."""
     things = [thing for thing in things if all(getattr(thing, name) != value for name, value in values.items())]
 
@@ -168,7 +179,7 @@ def _for_a_while(world, things, **values):
         world.target.changed()
 
     switch(True)
-    if world.random.random() < 0.1:
-        world.has_lasting_fault = True
+    if world.random.random() < share_that_lasts:
+        world.lasting_faults |= values.keys()
     else:
         world.heal_later(lambda: switch(False))

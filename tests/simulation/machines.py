@@ -26,6 +26,7 @@ class Machine:
     is_on: bool = True
     is_cut_from_airflow: bool = False
     is_cut_from_peers: bool = False
+    is_read_only: bool = False  # for records
     cuts: int = 0
     copies: dict = field(default_factory=dict)  # of records
 

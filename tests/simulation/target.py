@@ -45,6 +45,9 @@ class Target:
     def on_stop(self, generation, record):
         pass
 
+    def on_no_answer(self, is_write):
+        pass
+
     def on_search(self, silent):
         pass
 
@@ -62,6 +65,7 @@ class Target:
     async def request(self, machine, act, *, is_write=False):
         """Carry a request to a machine, and its reply back. Either may be slow or lost."""
         fate, seconds = self.next_fate(is_write)
+        fate = "lost" if is_write and machine.is_read_only else fate
         await asyncio.sleep(seconds if fate == "slow" else 0)
         if fate == "late":
             self.loop.call_later(REQUEST_TIMEOUT + seconds, lambda: machine.answers and act())
@@ -71,6 +75,7 @@ class Target:
             if fate != "reply lost":
                 return result
         await asyncio.sleep(REQUEST_TIMEOUT if machine.answers else 0.5)
+        self.on_no_answer(is_write)
         raise Unreachable(f"{machine.name} does not answer")
 
     def generation(self, record):

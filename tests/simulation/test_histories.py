@@ -9,7 +9,8 @@ import sys
 import pytest
 
 from airflow_zernel.bridge import supervisor
-from airflow_zernel.core import launch, submission, worker
+from airflow_zernel.core import decide, job, launch, submission, worker
+from airflow_zernel.core.errors import Unreachable
 from airflow_zernel.triggers import job as trigger
 from tests.simulation.faults import FAULTS
 from tests.simulation.world import Simulation
@@ -23,6 +24,10 @@ async def shielded(work, timeout):
 
 async def nothing(*arguments):
     pass
+
+
+async def only_warn(*arguments, **options):
+    raise Unreachable("The job may still be running.")
 
 
 # What each fix consists of, what stood there before it, and the promise that must then be found broken.
@@ -54,6 +59,10 @@ WITHOUT = {
         [(worker, "LAST_READ_TIMEOUT", math.inf)],
         "every task ends within its limits",
     ),
+    "a queue has a limit": ([(decide, "_overdue", lambda *arguments: None)], "every task ends within its limits"),
+    "a trigger stops an unwanted job": ([(trigger, "stop_job", only_warn)], "no orphan"),
+    "a worker stops an unwanted job": ([(worker, "stop_job", only_warn)], "no orphan"),
+    "a stop needs no write": ([(job.Job, "_stop_unrecorded", nothing)], "no orphan"),
 }
 
 

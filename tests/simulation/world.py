@@ -72,7 +72,7 @@ class World:
         self.scheduler = Scheduler()
         self.loop = self.scheduler.current = Process(self.scheduler, "the world")
         self.skews, self.fates, self.question_faults, self.watch_faults = (0,), [], [], []
-        self.loss_rate, self.has_lasting_fault, self.has_crashed_a_watch = 0, False, False
+        self.loss_rate, self.lasting_faults, self.has_crashed_a_watch = 0, set(), False
         self.steps = self.writes = self._calm_from = self.greatest_skew = 0
         self.struck = []
         self.checks, self.airflow = Checks(self), Airflow(self)
@@ -163,7 +163,7 @@ class World:
     def new_process(self, name):
         process = Process(self.scheduler, name, self.random.choice(self.skews))
         process.log, process.watched, process.watches = _Log(self, process), None, 0
-        process.has_warned = process.is_waiting = process.lacked_an_answer = False
+        process.has_warned = process.was_cut_off = process.is_waiting = process.lacked_an_answer = False
         return process
 
     def some_run(self):
@@ -232,6 +232,9 @@ class _Target(Target):
         if fate[0] != "answered":
             world.trace("a request is", *fate)
         return fate
+
+    def on_no_answer(self, is_write):
+        self._world.scheduler.current.was_cut_off |= not is_write
 
     def may_succeed(self, generation):
         """An orphan does not end by itself."""
