@@ -76,7 +76,9 @@ class Airflow:
 
     @cached_property
     def env(self):
-        return {**os.environ, **json.loads((self.home / "variables.json").read_text())}
+        """Without the deployment id of a `runner`, which a test may have beside this stack."""
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW__ZERNEL__")}
+        return {**inherited, **json.loads((self.home / "variables.json").read_text())}
 
     @property
     def url(self):
