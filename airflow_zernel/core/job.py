@@ -88,7 +88,7 @@ class Job:
 
     async def _stop_unrecorded(self, stopping: Record) -> None:
         """Tell the nodes even so, if the reason is slow to be stored. The disk that should hold it may be broken."""
-        if stopping.started and not stopping.verdict:
+        if stopping.hosts is not None and not stopping.verdict:
             await asyncio.sleep(RECORDING_TIMEOUT)
             with contextlib.suppress(ZernelError):
                 await retry_until_reachable(lambda: self.backend.stop(stopping), NoLog(), self.timeout)

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from airflow_zernel.core import accounts
 from airflow_zernel.core.backoff import retry_until_reachable
-from airflow_zernel.core.decide import EXECUTION_TIMEOUT, start_timed_out
+from airflow_zernel.core.decide import EXECUTION_TIMEOUT, order_stop, start_timed_out
 from airflow_zernel.core.errors import NotStarted, RecordLost, Superseded, Unreachable
+from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import Job, read_intact
 from airflow_zernel.core.record import Diagnosis, Record, Stop
 from airflow_zernel.core.shipping.bundle import Bundle
+
+# A host may look fit, and yet never take the job. Each new place in the queue has the whole queue_timeout.
+MAX_REQUEUES = 10
 
 
 async def stage(job: Job, bundle: Bundle | None) -> None:
@@ -72,20 +76,25 @@ class _Start:
     async def _give_up(self, error: Unreachable) -> None:
         job, record = self._job, self._record
         silent = error.hosts if isinstance(error, NotStarted) else []
+        message = f"The job could not be started on all of its hosts. {error}"
+        lost = Diagnosis(cause="node_lost", host=next(iter(silent), None), message=message)
         if record.deadline and time.time() >= record.deadline:
-            await job.order_stop(EXECUTION_TIMEOUT)
+            await job.update(lambda now: order_stop(now, EXECUTION_TIMEOUT, time.time()))
         elif not record.hosts:
-            await job.order_stop(start_timed_out(record, str(error)))
+            await job.update(lambda now: order_stop(now, start_timed_out(record, str(error)), time.time()))
         elif self._may_have_started:  # so its nodes have to confirm a stop, as after any other fault
-            message = f"The job could not be started on all of its hosts. {error}"
-            lost = Diagnosis(cause="node_lost", host=next(iter(silent), None), message=message)
             await self._update(stop=Stop(diagnosis=lost, at=time.time()))
+        elif record.requeues >= MAX_REQUEUES:
+            await self._change(lambda now: accounts.close(now, Snapshot(()), time.time(), lost))
         else:
             job.log.warning(f"Job {record.name} could not be started, and goes back to the queue. {error}")
-            await job.update(lambda now: accounts.requeue(now, silent, time.time()) if self._is_unchanged(now) else now)
+            await self._change(lambda now: accounts.requeue(now, silent, time.time()))
 
     async def _update(self, **changes: object) -> None:
-        await self._job.update(lambda now: now.replace(**changes) if self._is_unchanged(now) else now)
+        await self._change(lambda now: now.replace(**changes))
+
+    async def _change(self, change: Callable[[Record], Record]) -> None:
+        await self._job.update(lambda now: change(now) if self._is_unchanged(now) else now)
 
     def _is_unchanged(self, now: Record) -> bool:
         return now.name == self._record.name and not (now.started or now.stop or now.verdict)

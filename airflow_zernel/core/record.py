@@ -155,6 +155,11 @@ class Record(Model):
         return not (self.verdict or self.failure or (self.started and not self.spec.wait_for_completion))
 
     @property
+    def requeues(self) -> int:
+        """How many of its generations were placed, and given up before they started."""
+        return self.generation - self.first_generation - len(self.restarts)
+
+    @property
     def lines_logged(self) -> int:
         return sum(mark.lines for mark in self.cursor.values())
 

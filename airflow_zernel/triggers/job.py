@@ -20,7 +20,7 @@ from airflow_zernel.core.job import OUTAGE_TIMEOUT, Job
 from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.pace import Gate, rest_after
 from airflow_zernel.core.stopping import stop_job, stop_lost_job
-from airflow_zernel.core.tasks import finish_despite_cancel, result_of
+from airflow_zernel.core.tasks import cancel_all, finish_despite_cancel, result_of
 from airflow_zernel.core.worker import STOPPED_IN_AIRFLOW
 from airflow_zernel.triggers.base import OnceTrigger
 from airflow_zernel.ui.publisher import ViewPublisher
@@ -93,7 +93,10 @@ class ZernelJobTrigger(OnceTrigger):
             self.log.exception("The trigger failed.")
             event["error"] = f"The triggerer on {socket.gethostname()} failed while following {self.slot}: {error!r}"
         finally:
-            heartbeat.cancel()
+            await cancel_all([heartbeat])
+        if event and self._was_frozen:
+            # Let Airflow cancel us, if another trigger has taken over. That one would take our failure for a clear.
+            await asyncio.sleep(STATE_INTERVAL)
         if not is_last:
             await self._log_file.set_aside()
         return event

@@ -42,7 +42,7 @@ class Airflow:
 
     def mark(self, state):
         holder = self.worker or self.trigger
-        self._end_task(state, holder)
+        self._end_task(state, None if holder and holder.has_noticed else holder)  # it may have asked already
         self._tell(holder)
 
     def clear(self, paused_for):

@@ -25,6 +25,7 @@ class Checks:
         self._clears_before = {}  # each job, by its `created_at`
         self._ended_after = set()  # the clears after which the task has ended, or its last try has broken off
         self._submitted_after = set()  # the clears after which a task that only submits its job has done so
+        self._timed_out = set()  # attempts that Airflow has told so
         self._last_holder = None
         self._is_record_lost = False
         self._unseen = set()  # generations whose host was silent when a lost record's job was searched for
@@ -59,6 +60,8 @@ class Checks:
 
     def on_break_off(self, attempt, error):
         self._world.trace(f"the worker breaks off: {error!r}")
+        if isinstance(error, TaskTimeout):
+            self._timed_out.add(attempt.id)
         if attempt.is_last:
             self._ended_after.add(self._world.airflow.clears)
         is_expected = isinstance(error, ZernelError | Interrupted | TaskTimeout) or self._world.has_crashed_a_watch
@@ -114,7 +117,7 @@ class Checks:
             is_justified = not is_wanted or is_overdue or self._is_record_lost
         elif cause in ("timeout", "unschedulable"):
             limit = min(generation.spec.start_timeout, generation.spec.queue_timeout)
-            is_justified = is_overdue or age >= limit
+            is_justified = is_overdue or age >= limit or record.owner.id in self._timed_out
         else:
             is_justified = not record.started or self._is_record_lost
         if generation.is_healthy and not is_justified:
@@ -150,6 +153,8 @@ class Checks:
         """Whether the task may go on waiting: only aloud, and while it follows a job on machines that are broken."""
         world = self._world
         holder = world.airflow.worker or world.airflow.trigger
-        has_limit = world.config.execution_timeout and len(set(world.skews)) == 1
+        clocks_agree = len(set(world.skews)) == 1  # if not, a time limit may be hours late
+        has_limit = world.config.execution_timeout and clocks_agree
+        causes = {*OUTAGES, "is_read_only", *(() if clocks_agree else ["has_room"])}
         is_following = holder and holder.process.watches and holder.process.is_waiting
-        return bool(world.lasting_faults & {*OUTAGES, "is_read_only"} and is_following and not has_limit)
+        return bool(world.lasting_faults & causes and is_following and not has_limit)

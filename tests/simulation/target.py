@@ -142,11 +142,15 @@ class _Backend:
 
     def _found(self, slot, machine=None):
         return [
-            Found(each.number, agent.machine.name, agent.is_alive, partial(self._stop_found, each, agent))
+            Found(each.number, agent.machine.name, self._may_run(agent), partial(self._stop_found, each, agent))
             for each in self._target.generations
             for agent in each.agents
             if each.slot == slot and machine in (None, agent.machine) and (agent.is_alive or not agent.is_removed)
         ]
+
+    def _may_run(self, agent):
+        """A cluster starts a waiting pod by itself."""
+        return agent.is_alive or not (self._target.is_pool or agent.state or agent.stop_requested)
 
     def _remove(self, record, machine=None):
         for each in self._target.generations:

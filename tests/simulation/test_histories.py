@@ -60,6 +60,10 @@ WITHOUT = {
         "every task ends within its limits",
     ),
     "a queue has a limit": ([(decide, "_overdue", lambda *arguments: None)], "every task ends within its limits"),
+    "a job goes back to the queue only so often": (
+        [(launch, "MAX_REQUEUES", math.inf)],
+        "every task ends within its limits",
+    ),
     "a trigger stops an unwanted job": ([(trigger, "stop_job", only_warn)], "no orphan"),
     "a worker stops an unwanted job": ([(worker, "stop_job", only_warn)], "no orphan"),
     "a stop needs no write": ([(job.Job, "_stop_unrecorded", nothing)], "no orphan"),
