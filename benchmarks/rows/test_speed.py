@@ -15,19 +15,24 @@ def test_speed(runner, hosts, table, scaled):
     script, torchrun = f"{folder.there}/noisy.py", bed.TRAIN_PYTHON.with_name("torchrun")
 
     def race(name, side):
-        """Our speed, the bare one, and the peak memory of the agent and of the shim."""
+        """Our speed, the bare one, and the memory of the agent, the shim and the recorder."""
         with ThreadPoolExecutor() as pool:
             command = f"{torchrun} --master_port=29777 {script} {name} {1 - side} {seconds} >bare.log"
             by_hand = pool.submit(hosts.run, hosts.names[0], command)
             task = runner.start(script=script, args=[name, side, seconds], **on_hosts(hosts, 1))
-            peaks = wait_for_peaks(task, *agent_and_shim(f"{script} {name} {side}"))
+            supervisor, shim, recorder = processes_of(f"{script} {name} {side}")
+            watchdog = supervisor.parent().memory_full_info().uss  # the rest of it is shared with the supervisor
+            peaks = wait_for_peaks(task, supervisor, shim, recorder)
+            peaks[0] += watchdog
             assert task.value["state"] == "succeeded"
             by_hand.result()
         assert task.log.count("] step ") >= 1000 * seconds, "lines were left out"
         speeds = (float((folder.here / f"{name}.speed-{each}").read_text()) for each in (side, 1 - side))
         return *speeds, *(peak / 1e6 for peak in peaks)
 
-    ours, bare, agents, shims = zip(*(race(f"pair{n}", n % 2) for n in range(scaled(8, least=2))), strict=True)
+    ours, bare, agents, shims, recorders = zip(
+        *(race(f"pair{n}", n % 2) for n in range(scaled(8, least=2))), strict=True
+    )
     shares = [100 * one / other for one, other in zip(ours, bare, strict=True)]
     title, peer = "Training speed at 1,000 lines a second", beside({"torchrun": bare}, "steps/s", 0)
     table.add(title, spread(ours, "steps/s", 0), peer)
@@ -38,11 +43,14 @@ def test_speed(runner, hosts, table, scaled):
     )
     table.add("The agent's peak memory", spread(agents, "MB", 1), "", "under 25 MB", max(agents) < 25)
     table.add("Peak memory of the shim beside each rank", spread(shims, "MB", 1))
+    table.add("Peak memory of the recorder of a node's output, on a host", spread(recorders, "MB", 1))
 
 
-def agent_and_shim(command):
+def processes_of(command):
     shim = wait_until(lambda: with_argument(command), "the script to start")[0].parent()
-    return next(each for each in shim.parents() if each.cmdline()[2:3] == ["run"]), shim
+    supervisor = next(each for each in shim.parents() if each.cmdline()[2:3] == ["run"])
+    folder = supervisor.cmdline()[1].rpartition("/")[0]
+    return supervisor, shim, with_argument(f"zernel-record-output {folder}")[0]
 
 
 def wait_for_peaks(task, *processes):
