@@ -304,7 +304,8 @@ class Simulation(contextlib.ExitStack):
         )
         tokens = SimpleNamespace(token_hex=lambda size: f"{random.getrandbits(8 * size):0{2 * size}x}")
         ours = [module for name, module in sys.modules.items() if name.startswith(("airflow_zernel.", __package__))]
-        for module in (module for module in ours if module.__name__ != __name__):
+        # The agent is not simulated, and threads that other tests started in it may still need the real clock.
+        for module in (module for module in ours if not module.__name__.startswith(("airflow_zernel.agent", __name__))):
             for name, real, simulated in (("time", time, clock), ("secrets", sys.modules["secrets"], tokens)):
                 if getattr(module, name, None) is real:
                     self._patch(module, name, simulated)
