@@ -8,7 +8,7 @@ import pytest
 
 from airflow_zernel.agent.watchdog import TAKEN_OVER
 from tests.support.sites import JOB, LOCAL, SSH, on
-from tests.support.waiting import holds_for, wait_until
+from tests.support.waiting import freeze, holds_for, wait_until
 
 FOREVER = 3600
 # A loaded machine may take longer than one of these to start a rank. That run shows nothing, so the next is tried.
@@ -42,8 +42,10 @@ def start_training(agents, then, **plan):
 @pytest.mark.parametrize("frozen", ["nothing", "supervisor", "watchdog"])
 def test_a_stop_lets_the_ranks_save_and_leaves_a_true_status(agents, frozen, stop, outcome):
     agent = start_training(agents, "train_until_stopped()", stop_grace=FOREVER)
-    if frozen != "nothing":
-        getattr(agent, frozen).suspend()
+    if frozen == "supervisor":
+        freeze(agent.supervisor)
+    elif frozen == "watchdog":
+        agent.watchdog.suspend()  # with no wait, since the supervisor soon wakes it
     stop(agent)
     assert agent.outcome() == outcome
     assert agent.has("saved")
@@ -63,7 +65,7 @@ def test_a_time_limit_holds_with_a_frozen_supervisor(agents, field, name):
 
 def test_with_a_frozen_supervisor_a_rank_that_ignores_the_stop_is_killed_with_all_that_it_started(agents):
     agent = start_training(agents, "os.system('setsid sleep 3600 &'); ignore_the_stop()", stop_grace=1)
-    agent.supervisor.suspend()
+    freeze(agent.supervisor)
     stop_by_file(agent)
     assert agent.outcome() == ("stopped", "requested")
     assert agent.has("told")
@@ -127,7 +129,7 @@ def test_a_stop_does_not_undo_a_success_whose_checkpoint_dir_hangs(agents, tmp_p
 def test_a_node_whose_supervisor_freezes_fences_itself(agents):
     leader, frozen = agents.start_pair("report_step(); train_until_stopped()", lost_after=8, stop_grace=FOREVER)
     leader.wait_for("training")
-    frozen.wait_for("training").supervisor.suspend()
+    freeze(frozen.wait_for("training").supervisor)
     for agent in (leader, frozen):
         assert agent.outcome() == ("stopped", "peer_lost")
         assert agent.status["ending"]["peer"] == 1
@@ -136,12 +138,10 @@ def test_a_node_whose_supervisor_freezes_fences_itself(agents):
 
 def pause(agent, seconds):
     """As when the whole machine sleeps."""
-    processes = [agent.supervisor, agent.watchdog]  # in this order, since the supervisor wakes the watchdog
-    for process in processes:
-        process.suspend()
-        wait_until(lambda process=process: process.status() == "stopped", "it to stop")
+    processes = [agent.watchdog, agent.supervisor]
+    freeze(*processes)
     time.sleep(seconds)
-    for process in reversed(processes):
+    for process in processes:
         process.resume()
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.scripts import TICKER
 from tests.support.sites import SSH, on
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 DIRECT = {"launcher": "direct", "stop_grace": 1}
 BEFORE_A_REQUEST_TIMES_OUT = 60
@@ -65,8 +65,8 @@ def test_a_stop_does_not_wait_for_a_spare_whose_disk_hangs(site, hosts, start):
 
 def test_run_timeout_holds_with_the_whole_agent_frozen(site, start, ours):
     task = start(run_timeout=10)
-    first, second = ours("run")
-    first.suspend(), second.suspend()
+    watchdog, supervisor = ours("run")
+    freeze(watchdog, supervisor)
 
     assert task.diagnosis["cause"] == "timeout"
     assert "its agent did not respond" in task.diagnosis["message"]
@@ -76,7 +76,7 @@ def test_run_timeout_holds_with_the_whole_agent_frozen(site, start, ours):
 def test_a_job_succeeds_with_the_recorder_of_its_output_frozen(site, start, ours):
     task = start()
     (recorder,) = ours("zernel-record-output")
-    recorder.suspend()
+    freeze(recorder)
 
     site.open_gate()
 

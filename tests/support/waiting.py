@@ -23,3 +23,11 @@ def holds_for(condition, what, seconds, interval=0.2):
     while time.monotonic() < deadline:
         assert condition(), f"no longer true: {what}"
         time.sleep(interval)
+
+
+def freeze(*processes):
+    """Suspend psutil processes, and return when they have stopped: the signal takes a while on a busy machine."""
+    # Children go first, since a supervisor wakes its watchdog.
+    for process in sorted(processes, key=lambda each: -len(each.parents())):
+        process.suspend()
+        wait_until(lambda process=process: process.status() == "stopped", f"{process} to stop")

@@ -3,15 +3,15 @@
 import json
 import os
 import shutil
-import signal
 import time
 
 import pytest
 
-from airflow_zernel.core.record import RETENTION, Verdict
+from airflow_zernel.core.errors import UnreadableRecord
+from airflow_zernel.core.record import RETENTION, Record, Verdict
 from tests.backends.hosts.test_nodes import agent_of, folder_of, processes_of
 from tests.support.driving import HOLD, new_bundle, new_record
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 
 def output_bytes(folder):
@@ -104,8 +104,7 @@ def test_a_frozen_agent_and_its_ranks_are_killed_after_a_stop_with_nobody_watchi
     record = local.submit(new_record(HOLD, stop_grace=1))
     local.until(record, lambda seen: "holding" in seen.lines and seen.states == ["running"])
     folder = folder_of(state, record)
-    for process in processes_of(folder):
-        process.send_signal(signal.SIGSTOP)
+    freeze(*processes_of(folder))
     local.stop(record)
     local.close()
     wait_until(lambda: not processes_of(folder), "its processes to be killed")
@@ -131,14 +130,15 @@ def test_a_stop_kills_a_node_whose_folder_hangs(local, state):
 @pytest.mark.parametrize(
     "content", ["[1]", "7", '{"slot": "bad"}', "[" * 100_000, {"count": "1"}, {"expires": None}], ids=range(6)
 )
-def test_a_damaged_copy_harms_no_other_job_and_is_pruned(local, state, content):
+def test_a_damaged_copy_is_listed_as_such_harms_no_other_job_and_is_pruned(local, state, content):
     long_ago = time.time() - RETENTION - 60
     expired, sound, bad = (local.write(new_record()) for _ in range(3))
     local.write(expired.replace(verdict=Verdict(at=long_ago)))
     file = state / "records" / f"{bad.slot}.json"
     file.write_text(content if isinstance(content, str) else json.dumps(json.loads(file.read_text()) | content))
     os.utime(file, (long_ago, long_ago))
-    assert {record.slot for record in local.records("tests")} == {expired.slot, sound.slot}
+    listed = {record.slot: type(record) for record in local.records("tests")}
+    assert listed == {expired.slot: Record, sound.slot: Record, bad.slot: UnreadableRecord}
 
     local.stage(new_record(), None)
     assert [path.stem for path in state.glob("records/*.json")] == [sound.slot]

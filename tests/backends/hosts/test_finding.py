@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 
 import pytest
 
@@ -10,7 +9,7 @@ from airflow_zernel import targets
 from airflow_zernel.backends.hosts import local_backend
 from tests.backends.hosts.test_nodes import agent_of, folder_of, processes_of
 from tests.support.driving import HOLD, new_record
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 
 def saves_on_stop(file):
@@ -57,7 +56,8 @@ def test_a_found_node_that_hangs_is_killed_after_its_own_grace_though_its_folder
     record = local.submit(new_record(HOLD, stop_grace=0))
     local.until_holding(record)
     folder = folder_of(state, record)
-    agent_of(folder).send_signal(signal.SIGSTOP)
+    agent = agent_of(folder)
+    freeze(agent, *agent.children())
     local.close()
     shutil.rmtree(state)
     (found,) = local.find(record.slot, new_record(stop_grace=3600))

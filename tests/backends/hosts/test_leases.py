@@ -16,7 +16,7 @@ from airflow_zernel.core.errors import BadSpec, Refused
 from tests.backends.hosts.test_nodes import agent_of, folder_of, processes_of
 from tests.support.driving import HOLD, new_record
 from tests.support.gpus import NvidiaSmi
-from tests.support.waiting import holds_for, wait_until
+from tests.support.waiting import freeze, holds_for, wait_until
 
 SHOW = "import os; print(os.environ['CUDA_VISIBLE_DEVICES'])"
 
@@ -100,9 +100,7 @@ def test_a_lease_lasts_as_long_as_the_last_rank_even_without_the_agent(smi, loca
     agent = agent_of(folder)
     (supervisor,) = agent.children()
     (shim,) = supervisor.children()
-    for process in (shim, supervisor):
-        process.send_signal(signal.SIGSTOP)
-        wait_until(lambda process=process: process.status() == "stopped", "it to stop")
+    freeze(shim, supervisor)
     agent.kill()
     wait_until(lambda: not {agent, supervisor} & set(processes_of(folder)), "the agent to go")
     holds_for(lambda: rival.place(waiting) is None, "the cards are leased", seconds=1)

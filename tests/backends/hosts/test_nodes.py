@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import os
-import signal
 import stat
 import time
 
@@ -15,7 +14,7 @@ from airflow_zernel import targets
 from airflow_zernel.backends.hosts import local_backend
 from airflow_zernel.core.record import RETENTION, Diagnosis, Mark, Stop, Verdict
 from tests.support.driving import HOLD, new_bundle, new_record
-from tests.support.waiting import wait_until
+from tests.support.waiting import freeze, wait_until
 
 
 def folder_of(state, record, node=0):
@@ -96,7 +95,7 @@ def test_a_killed_agent_is_a_lost_node_and_leaves_no_process(local, state):
     folder = folder_of(state, record)
     for process in processes_of(folder):
         if "rank" in process.info["cmdline"]:
-            process.send_signal(signal.SIGSTOP)  # so that it cannot do the clearing up
+            freeze(process)  # so that it cannot do the clearing up
     agent_of(folder).kill()
 
     assert local.until_ended(record).nodes[0].fault.cause == "node_lost"

@@ -1,7 +1,6 @@
 """The session that all jobs share with a host, when a request, the host or our own reader fails."""
 
 import os
-import signal
 
 import pytest
 
@@ -9,6 +8,7 @@ from airflow_zernel.backends.remote import session
 from airflow_zernel.core.errors import Unreachable
 from tests.backends.hosts.test_nodes import agent_of, folder_of
 from tests.support.driving import HOLD, new_record
+from tests.support.waiting import freeze
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_a_request_that_hangs_fails_alone(local, state, running, monkeypatch):
 def test_a_host_that_falls_silent_is_noticed_without_waiting_for_a_request_s_limit(local, state, running, monkeypatch):
     monkeypatch.setattr(session, "REQUEST_SECONDS", 3600)
     monkeypatch.setattr(session, "MAX_MISSED_HEARTBEATS", 2)
-    agent_of(folder_of(state, running)).parent().send_signal(signal.SIGSTOP)
+    freeze(agent_of(folder_of(state, running)).parent())
     seen = local.until(running, lambda seen: seen.presences == ["up"])
     assert seen.snapshots[0].waiting == "localhost: it does not answer"
 
