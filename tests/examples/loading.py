@@ -12,7 +12,7 @@ def load(airflow, name, folder=None, **settings):
     source = (EXAMPLES / f"{name}.py").read_text()
     for setting, value in settings.items():
         left = setting.replace("__", ", ")
-        source, found = re.subn(f"^{left} = .*", f"{left} = {value!r}", source, flags=re.MULTILINE)
+        source, found = re.subn(rf"^{left}(: \w+)? = .*", f"{left} = {value!r}", source, flags=re.MULTILINE)
         assert found == 1, setting
     source = source.replace(f'DAG("{name}"', "DAG(DAG_ID").replace("@dag(", "@dag(dag_id=DAG_ID,")
     files = {f"{folder}/{file.name}": file.read_bytes() for file in EXAMPLES.glob(f"{folder}/*.py")}
