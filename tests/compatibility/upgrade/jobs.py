@@ -29,7 +29,7 @@ with DAG(DAG_ID):
 
 
 class Job:
-    """A deferred job of two nodes that runs train.py. `ending` is "at once", "succeed" or "fail once"."""
+    """A deferred job of two nodes that runs train.py. `ending` is "succeed" or "fail once"."""
 
     def __init__(self, airflow, site, folder, ending):
         self.site, self.folder = site, folder
@@ -47,11 +47,16 @@ class Job:
         dag = airflow.write_dag(source, {"train.py": Path(__file__).with_name("train.py").read_text()})
         self.task = dag.trigger().task("train")
 
-    def wait_for_more_lines(self):
+    def wait_for_more_lines(self, restart=0):
         """Wait until a trigger has logged lines of every rank that the log does not have now."""
-        for rank, seen in [(rank, len(self.numbers(rank))) for rank in RANKS]:
-            self.task.wait_for_log(f"[rank {rank}] line 0.{seen + 10}\n")
+        for rank, seen in [(rank, len(self.numbers(rank, restart))) for rank in RANKS]:
+            self.task.wait_for_log(f"[rank {rank}] line {restart}.{seen + 10}\n")
         assert self.task.state == "deferred"
+
+    def finish_after_its_restart(self):
+        self.wait_for_more_lines(restart=1)
+        self.task.wait_until_its_worker_has_left(try_number=1)
+        (self.folder.here / "finish").touch()
 
     def wait_until_clean(self):
         self.site.wait_until_clean(self._printed(0, r"start 0 of (\S+) .*")[0])

@@ -17,7 +17,7 @@ RELEASES = {"0.1.0": "35ac488a40c896d3e2be4f9880b2bdb88387fbcf"}
 OLD, NEW = "release", "checkout"
 # The jobs on each target, by what becomes of them, and how their scripts end.
 ENDINGS = {
-    "control": "at once",  # It ends before the upgrade, and so shows the result without one.
+    "control": "succeed",  # It ends before the upgrade, and so shows the result without one.
     "followed": "succeed",
     "unwatched": "succeed",  # It ends while Airflow is down.
     "restarted": "fail once",
@@ -74,11 +74,13 @@ def start_jobs(request, airflow, hosts, cluster):
 def test_jobs_that_a_release_started_end_well_under_the_checkout(airflow, installation, start_jobs):
     targets = [start_jobs(in_pods=False), start_jobs(in_pods=True)]
     for jobs in targets:
-        jobs.control.task.wait("success", timeout=300)
-        for job in (jobs.followed, jobs.unwatched, jobs.restarted, jobs.stopped):
+        for job in vars(jobs).values():
             job.task.wait_until_its_worker_has_left(try_number=1)
             job.wait_for_more_lines()
             assert job.workers() == [OLD]
+        jobs.control.site.open_gate()
+    for jobs in targets:
+        jobs.control.task.wait("success", timeout=300)
 
     airflow.stop_services()
     installation.install(CHECKOUT, NEW)
@@ -94,6 +96,8 @@ def test_jobs_that_a_release_started_end_well_under_the_checkout(airflow, instal
         jobs.followed.site.open_gate()
         jobs.restarted.site.open_gate()
         jobs.stopped.task.mark("failed")
+    for jobs in targets:
+        jobs.restarted.finish_after_its_restart()
 
     for jobs in targets:
         expected = jobs.control.result()

@@ -23,9 +23,8 @@ count = 0
 while not training.stopping():
     print(f"line {restart}.{count}")
     count += 1
-    if ending == "at once" or restart:
-        break
-    if gate.exists() and (ending == "succeed" or rank == 1):  # In a job that will fail, rank 0 runs until stopped.
+    # In a start that will fail, rank 0 runs until it is stopped.
+    if (folder / "finish").exists() if restart else gate.exists() and (ending == "succeed" or rank == 1):
         break
     time.sleep(0.2)
 print(f"start {restart} printed {count} lines")

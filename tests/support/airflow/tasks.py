@@ -69,7 +69,9 @@ class Task:
         """Airflow fails a task that resumes before the scheduler has heard that it deferred."""
         self.wait("deferred", try_number=try_number)
         heard = re.compile(rf"TaskInstance Finished: dag_id={self.run.dag_id}, .* try_number={try_number},")
-        wait_until(lambda: heard.search(self.airflow.daemon("scheduler").log()), "the executor's word", 180)
+        deferrals = max(1, self.log(try_number).count("Pausing task as DEFERRED"))
+        scheduler = self.airflow.daemon("scheduler")
+        wait_until(lambda: len(heard.findall(scheduler.log())) >= deferrals, "the executor's word", 180)
 
     def log(self, try_number=None):
         """The worker's and the triggers' lines, in order of time, of one try or of all."""
