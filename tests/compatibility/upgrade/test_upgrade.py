@@ -70,6 +70,7 @@ def start_jobs(request, airflow, hosts, cluster):
     return start
 
 
+@pytest.mark.exclusive  # A second Airflow and ten jobs need the whole of a small machine.
 @pytest.mark.timeout(1200)
 def test_jobs_that_a_release_started_end_well_under_the_checkout(airflow, installation, start_jobs):
     targets = [start_jobs(in_pods=False), start_jobs(in_pods=True)]
