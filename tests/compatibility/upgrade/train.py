@@ -19,12 +19,15 @@ if rank == 0 and restart == 0:
     checkpoint.write_text("weights")
     training.checkpoint(str(checkpoint))
 
+if restart:
+    gate = folder / "finish"  # The first gate is open already.
+runs_until_stopped = ending == "fail once" and not restart and rank == 0
+
 count = 0
 while not training.stopping():
     print(f"line {restart}.{count}")
     count += 1
-    # In a start that will fail, rank 0 runs until it is stopped.
-    if (folder / "finish").exists() if restart else gate.exists() and (ending == "succeed" or rank == 1):
+    if gate.exists() and not runs_until_stopped:
         break
     time.sleep(0.2)
 print(f"start {restart} printed {count} lines")
