@@ -16,7 +16,7 @@ from airflow_zernel.core.pace import Pace
 from airflow_zernel.core.submission import take_slot
 from airflow_zernel.core.worker import STOPPED_IN_AIRFLOW
 from tests.core.output.test_relay import batch
-from tests.simulation import target as target_module
+from tests.simulation import backend as backend_module
 from tests.simulation.machines import Script
 from tests.simulation.target import Target
 from tests.support.logs import ListLog
@@ -28,7 +28,7 @@ LINES = 5000
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
     monkeypatch.setattr(monitor_module, "RESTART_DELAY", 0.2)
-    monkeypatch.setattr(target_module, "KEPT_LINES", LINES)
+    monkeypatch.setattr(backend_module, "KEPT_LINES", LINES)
 
 
 async def start(ends="ecc", seconds=0.1, **spec):

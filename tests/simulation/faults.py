@@ -3,7 +3,7 @@
 from airflow_zernel.core.errors import Interrupted
 from airflow_zernel.core.facts import Fault
 from tests.simulation.airflow import SLOT
-from tests.simulation.target import delete_pods
+from tests.simulation.cluster import delete_pods
 
 FAULTS = {}
 REBOOTED = Fault("node_lost", "The machine restarted.")
