@@ -1,11 +1,17 @@
-"""The `ns` fixture: a namespace whose tasks run under the Role that the project ships."""
+"""Fixtures for parts of the cluster: its nodes, and a namespace whose tasks run under the shipped Role."""
 
 import pytest
 import yaml
 
 from tests.support.controllers import runs
 from tests.support.namespaces import Namespace
+from tests.support.nodes import Nodes
 from tests.support.workspace import CHECKOUT
+
+
+@pytest.fixture
+def nodes(cluster):
+    return Nodes(cluster) if cluster.on_bed else pytest.skip("needs the test bed's Kubernetes nodes")
 
 
 @pytest.fixture

@@ -174,12 +174,11 @@ def test_a_job_whose_priority_is_raised_overtakes_another_in_a_volcano_queue(ns)
 @needs("volcano")
 @kinds(JOB, PYTORCHJOB)
 def test_a_preemption_by_volcano_costs_nothing(ns):
-    (node,) = ns.cluster.list("Node")
+    node = ns.cluster.list("Node")[0]
+    on_it = {"volcano_queue": "default", "node_selector": {"kubernetes.io/hostname": node["metadata"]["name"]}}
     half = {"gpus_per_node": int(node["status"]["allocatable"]["nvidia.com/gpu"]) // 2, "procs_per_node": 1}
-    victim = ns.start_training({"volcano_queue": "default"}, **half)
-    urgent = ns.start(
-        options={"volcano_queue": "default", "priority_class": priority(ns, "volcano", "high", 1000)}, nodes=2, **half
-    )
+    victim = ns.start_training(on_it, **half)
+    urgent = ns.start(options={**on_it, "priority_class": priority(ns, "volcano", "high", 1000)}, nodes=2, **half)
 
     assert urgent.value["restarts"] == 0
     assert_restarted_for_free(ns, victim)
