@@ -12,8 +12,9 @@ import time
 from collections.abc import Awaitable, Callable
 
 from airflow_zernel.agent.protocol import ENDED
+from airflow_zernel.core.cursor import Cursor
 from airflow_zernel.core.decide import Decision, decide
-from airflow_zernel.core.errors import Unreachable, ZernelError
+from airflow_zernel.core.errors import Unreachable
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.output.archive import Archive, Storage
@@ -21,11 +22,6 @@ from airflow_zernel.core.output.relay import Relay, Room, ample_room
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.tasks import cancel_all, finish_despite_cancel, name_of, result_of
 
-# A watcher that dies repeats the lines that it logged since it last saved its cursor,
-CURSOR_INTERVAL = 8.0
-# and, where no line was printed, only reads some statuses again.
-QUIET_CURSOR_INTERVAL = 300.0
-LAST_SAVE_TIMEOUT = 8.0  # a triggerer that is shutting down has ten seconds
 # How long the log, the tab and the object store may each hold up a restart, and the end of a job.
 RESTART_DELAY, END_DELAY = 2.0, 600.0
 TICK, QUIET_TICK = 1.0, 3.0
@@ -35,13 +31,25 @@ Observer = Callable[[Record, Snapshot], Awaitable[None]]
 
 
 class Monitor:
-    """Follows one job: it relays the output, and carries out what `decide` says."""
+    """Follows one job: it relays the output, and carries out what `decide` says.
+
+    If the job's log is a `Transcriber`, its transcript is stored with the cursor.
+    """
 
     def __init__(
         self, job: Job, storage: Storage | None = None, observer: Observer | None = None, room: Room = ample_room
     ) -> None:
         self.job, self._storage, self._observer, self._room = job, storage, observer, room
         self._uploads: list[asyncio.Task[None]] = []
+        self._current: _GenerationMonitor | None = None
+
+    @property
+    def may_be_cut_off(self) -> bool:
+        """Whether the target may have stopped answering. If not, there is no need to ask it."""
+        snapshot = self._current and self._current.snapshot
+        if not snapshot or self.job.record.hosts is None:
+            return True
+        return any(node.presence == "unreachable" for node in snapshot.nodes)
 
     async def follow(self) -> None:
         """Return when the job has its verdict, a generation to start, or a stop that its nodes do not confirm."""
@@ -50,7 +58,8 @@ class Monitor:
                 return
             archive = Archive(record, self._storage, self.job.log) if self._storage and record.spec.log_url else None
             relay = Relay(record, self.job.log, self._room)
-            if await _GenerationMonitor(self.job, relay, archive, self._observer, self._uploads).run():
+            self._current = _GenerationMonitor(self.job, relay, archive, self._observer, self._uploads)
+            if await self._current.run():
                 break
         await self.job.stop_remaining_pods()
 
@@ -76,56 +85,54 @@ class _GenerationMonitor:
         uploads: list[asyncio.Task[None]],
     ) -> None:
         self._job, self._watched, self._relay, self._archive, self._uploads = job, job.record, relay, archive, uploads
+        self._cursor = Cursor(job, relay, archive)
         self._publisher = _Publisher(observer)
-        self._snapshot: Snapshot | None = None
+        self.snapshot: Snapshot | None = None
         self._news = asyncio.Event()
         self._waiting: str | None = None
         self._stop_sent = False
-        self._saved_at = time.monotonic()
         self._silence = 0.0  # since the watch's last news. It counts ticks, so a freeze of this process adds nothing.
         self._stop_seen: tuple[object, float] = (None, 0.0)
         self._closing: asyncio.Task[bool] | None = None
 
     async def run(self) -> bool:
         """Return whether a worker is needed. If not, someone else has moved the record on."""
-        helpers = [asyncio.create_task(work) for work in (self._read(), self._relay.run(), self._publisher.run())]
+        work = self._read(), self._relay.run(), self._publisher.run(), self._cursor.run(self._news.set)
+        helpers = [asyncio.create_task(each) for each in work]
         for helper in helpers:
             helper.add_done_callback(lambda _: self._news.set())
         try:
             needs_worker = await self._decide_until_done(helpers)
             delay = END_DELAY if self._job.record.verdict else RESTART_DELAY
             await asyncio.gather(self._relay.flush(delay), self._publisher.flush(delay))
+            await self._cursor.save_transcript()
             _check(helpers)
             return needs_worker
         except asyncio.CancelledError:
             for helper in helpers:
                 helper.cancel()
-            await finish_despite_cancel(self._save_cursor())
+            await finish_despite_cancel(self._cursor.save())
             raise
         finally:
             await cancel_all(helpers)
 
     async def _decide_until_done(self, helpers: list[asyncio.Task[None]]) -> bool:
-        while self._is_current():
+        while self._cursor.is_current(self._job.record):
             await self._next_news()
             _check(helpers)
             try:
-                if self._snapshot and await self._act(self._snapshot):
+                if self.snapshot and await self._act(self.snapshot):
                     return True
             except Unreachable as error:
                 self._note_waiting(self._waiting or str(error))
         return False
-
-    def _is_current(self) -> bool:
-        record, watched = self._job.record, self._watched
-        return not record.verdict and (record.generation, record.hosts) == (watched.generation, watched.hosts)
 
     async def _read(self) -> None:
         async with contextlib.aclosing(self._job.backend.watch(self._watched)) as facts:
             async for fact in facts:
                 self._silence = 0.0
                 if isinstance(fact, Snapshot):
-                    self._snapshot = fact
+                    self.snapshot = fact
                     self._note_waiting(fact.waiting)
                     self._news.set()
                 else:
@@ -155,9 +162,9 @@ class _GenerationMonitor:
                 self._stop_sent = True
 
         is_over = decision.action in ("restart", "finish")
-        record = await self._close_output(decision, snapshot) if is_over else self._with_due_cursor(decision.record)
+        record = await self._close_output(decision, snapshot) if is_over else self._cursor.add_if_due(decision.record)
         if record != before:
-            self._saved_at, is_stored = time.monotonic(), await self._job.store(record)
+            is_stored = await self._cursor.store(record)
             self._news.set()  # the next decision may follow from this one
             if not is_stored:
                 return False
@@ -192,28 +199,7 @@ class _GenerationMonitor:
             is_whole = result_of(self._closing) if self._closing.done() else decision.action == "restart"
             if not is_whole:
                 record = record.replace(spec=record.spec.replace(cleanup="never"))
-        return record
-
-    def _with_due_cursor(self, record: Record) -> Record:
-        since = time.monotonic() - self._saved_at
-        if record != self._job.record or since >= QUIET_CURSOR_INTERVAL:
-            return self._with_cursor(record)
-        if since >= CURSOR_INTERVAL and (moved := self._with_cursor(record)).lines_logged != record.lines_logged:
-            return moved
-        return record
-
-    def _with_cursor(self, record: Record) -> Record:
-        """Add this watcher's cursor. One that was frozen, and replaced meanwhile, must not set it back."""
-        own = self._archive.hold_back(self._relay.cursor) if self._archive else self._relay.cursor
-        ahead = {name: mark for name, mark in own.items() if mark.lines >= record.cursor.get(name, mark).lines}
-        return record.replace(cursor={**record.cursor, **ahead})
-
-    async def _save_cursor(self) -> None:
-        def change(record: Record) -> Record:
-            return self._with_cursor(record) if self._is_current() else record
-
-        with contextlib.suppress(ZernelError, asyncio.TimeoutError):
-            await asyncio.wait_for(self._job.update(change), LAST_SAVE_TIMEOUT)
+        return await self._cursor.add_transcript(record, delay)
 
     def _note_waiting(self, waiting: str | None) -> None:
         known, self._waiting = self._waiting, waiting

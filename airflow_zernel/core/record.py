@@ -13,6 +13,7 @@ from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.model import Model
 from airflow_zernel.core.signatures import Signature, built_in
 from airflow_zernel.core.spec import Cause, Spec
+from airflow_zernel.core.transcript import Transcript
 
 # Finished records are forgotten after this long. Until then a retry can still adopt their result.
 RETENTION = 14 * 24 * 3600
@@ -115,6 +116,7 @@ class Record(Model):
     phase_since: float
     stop: Stop | None = None
     cursor: dict[str, Mark] = Field(default_factory=dict)
+    transcript: Transcript | None = None  # of all generations, until a worker has logged it
 
     # What the generations add up to.
     restarts: list[Restart] = Field(default_factory=list)
@@ -185,6 +187,14 @@ class Record(Model):
     def deferral_timeout(self, now: float) -> float | None:
         """Airflow ignores `execution_timeout` in a deferral. The monitor keeps it, and this covers a lost target."""
         return self.deadline and max(self.deadline - now, 0) + self.longest_stop
+
+    @property
+    def overdue_at(self) -> float | None:
+        """When its time limits have ended the job for certain, even if nobody can see its nodes."""
+        limits = [self.deadline] if self.deadline else []
+        if self.spec.run_timeout and self.phase == "running":
+            limits.append(self.phase_since + self.spec.run_timeout - self.ran)
+        return min(limits) + self.longest_stop if limits else None
 
     def is_same_job(self, other: Record) -> bool:
         return (self.first_generation, self.created_at) == (other.first_generation, other.created_at)

@@ -14,7 +14,7 @@ from airflow_zernel.core.record import Record
 VERSION = 1
 # A ConfigMap holds 1 MiB.
 MAX_RECORD_BYTES = 2**20 - 1024
-# Each turns the fields of one version into those of the next. A release that adds or changes a field adds one.
+# Each turns the fields of one version into those of the next. A new field that has a default needs none.
 MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}
 
 
@@ -49,7 +49,8 @@ def _ever_smaller(record: Record) -> Iterator[Record]:
         spec = record.spec.replace(files={}, env={}, args=[], resume_args=[], setup=None, command=None)
         yield (record := record.replace(spec=spec, signatures=[]))
     verdict = record.verdict and record.verdict.replace(metrics=_numbers_only(record.verdict.metrics))
-    yield record.replace(metrics=_numbers_only(record.metrics), verdict=verdict)
+    yield (record := record.replace(metrics=_numbers_only(record.metrics), verdict=verdict))
+    yield record.replace(transcript=record.transcript and record.transcript.within(0))
 
 
 def _numbers_only(metrics: dict[str, Any]) -> dict[str, Any]:
