@@ -1,13 +1,17 @@
 """The fixtures. Each part starts when a test first needs it, once for all pytest workers."""
 
 import importlib.util
+import secrets
 import shutil
 import sys
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
 from tests.support import bed, database, workspace
+from tests.support.airflow import deployments
+from tests.support.airflow.split import SplitAirflow
 from tests.support.airflow.stack import Airflow
 from tests.support.cluster import Cluster
 from tests.support.hosts import Hosts
@@ -15,18 +19,35 @@ from tests.support.standin import StandIn
 
 
 @pytest.fixture(scope="session")
-def airflow():
-    stack = Airflow()
+def airflow(request):
+    """The deployment that `on_airflow` or ZERNEL_TEST_AIRFLOW names. By default its parts share a disk."""
+    return deployments.shared(getattr(request, "param", None) or deployments.default_kind())
 
-    def start():
-        hosts, cluster = Hosts.find(), Cluster.find()
-        # The credential plugins of a real cluster live in the real home.
-        stack.start(private_home=cluster is None or cluster.on_bed)
-        for part in filter(None, (hosts, cluster)):
-            stack.add_connection(part.conn_id, **part.connection())
 
-    workspace.once("airflow", start)
-    return stack
+@pytest.fixture
+def split_airflow():
+    return deployments.shared("split")
+
+
+@pytest.fixture
+def split_airflow_s3():
+    return deployments.shared("split-s3")
+
+
+@pytest.fixture
+def own_airflow():
+    """Starts a deployment for this test alone: `own_airflow({"core": {"multi_team": True}}, split=True)`."""
+
+    def start(settings=None, split=False):
+        if split:
+            deployments.skip_unless_split_can_run()
+        stack = (SplitAirflow if split else Airflow)(f"own-{secrets.token_hex(2)}-")
+        cleanup.callback(stack.close)
+        deployments.start(stack, settings)
+        return stack
+
+    with ExitStack() as cleanup:
+        yield start
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,10 @@ import shutil
 import pytest
 
 from tests.support import environment, janitor, reports, tiers, turns, workspace
+from tests.support.airflow import deployments
+from tests.support.airflow.stack import Airflow
 
-SLOW_FIXTURES = {"airflow", "cluster", "hosts", "train_python"}
+SLOW_FIXTURES = {"airflow", "cluster", "hosts", "own_airflow", "train_python"}
 MAY_SKIP = ("gpu", "optin")
 JANITOR = pytest.StashKey()
 FAILED = pytest.StashKey()
@@ -33,26 +35,29 @@ def pytest_unconfigure(config):
             shutil.rmtree(workspace.root(), ignore_errors=True)
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if SLOW_FIXTURES.intersection(getattr(item, "fixturenames", ())):
+        if SLOW_FIXTURES.intersection(getattr(item, "fixturenames", ())) or deployments.split_kinds(item):
             item.add_marker("slow")
         tiers.hold_back(item)
-    items.sort(key=_is_exclusive)  # Last, where they keep no other test waiting.
+    yield
+    items.sort(key=_place)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item):
     with turns.take(_is_exclusive(item)):  # Outside the test's time limit.
-        return (yield)
+        result = yield
+    deployments.note_end(item)
+    return result
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_teardown(item):
     try:
         turns.repair()
-        if airflow := _fixture(item, "airflow"):
+        for airflow in Airflow.instances:
             _end_runs(airflow, item)
     finally:
         yield
@@ -66,8 +71,8 @@ def pytest_runtest_makereport(item, call):
     if report.failed and call.when == "call":
         item.stash[FAILED] = True
         try:
-            used = (_fixture(item, name) for name in ("airflow", "runner", "cluster", "namespace"))
-            report.sections += reports.sections(*used)
+            used = (_fixture(item, name) for name in ("runner", "cluster", "namespace"))
+            report.sections += reports.sections([run for each in Airflow.instances for run in each.runs], *used)
         except Exception as error:
             report.sections.append(("no further logs", repr(error)))
     return report
@@ -78,6 +83,12 @@ def pytest_make_collect_report():
     report = yield
     _forbid_skip(report)
     return report
+
+
+def _place(item):
+    """Exclusive tests go last, where they keep no other waiting. Those of a split Airflow stay together even so."""
+    kinds, exclusive = deployments.split_kinds(item), _is_exclusive(item)
+    return exclusive and not kinds, kinds, exclusive
 
 
 def _is_exclusive(item):

@@ -3,9 +3,9 @@
 from tests.support.daemons import Daemon
 
 
-def sections(airflow, runner, cluster, namespace):
-    """Yield (title, text) for the parts that the test used; any of them may be None."""
-    for run in airflow.runs if airflow else []:
+def sections(runs, runner, cluster, namespace):
+    """Yield (title, text) for the parts that the test used; all but `runs` may be None."""
+    for run in runs:
         for task in run.tasks():
             yield f"log of {task} ({task.state})", _tail(task.log(), 80)
     for attempt in runner.tries if runner else []:
@@ -15,7 +15,7 @@ def sections(airflow, runner, cluster, namespace):
         for pod in cluster.list("Pod", namespace):
             name = pod["metadata"]["name"]
             yield f"log of pod {name}", cluster.kubectl("logs", name, "-n", namespace, "--tail=30", check=False).stdout
-    for daemon in Daemon.all() if airflow or namespace else []:
+    for daemon in Daemon.all() if runs or namespace else []:
         if not daemon.running:
             yield f"{daemon.name} has ended", daemon.log_tail()
         elif errors := [line for line in daemon.log_tail(300).splitlines() if "[error" in line or "Error:" in line]:

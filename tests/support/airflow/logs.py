@@ -4,18 +4,35 @@ import json
 
 ROUTINE_FIELDS = {"timestamp", "level", "event", "logger", "filename", "lineno", "error_detail"}
 IDENTITY_FIELDS = {"dag_id", "run_id", "task_id", "map_index", "try_number", "ti_id"}
+REPLAY_BEGINS, REPLAY_ENDS = "The job's output, as the triggerer saw it", "End of the job's output"
 
 
-def records(folder, try_number=None):
-    found = []
-    for file in sorted(folder.glob(f"attempt={try_number or '*'}.log*")):
-        *whole_lines, _unfinished = file.read_text(errors="replace").split("\n")
-        found += map(_parse, whole_lines)
+def read_files(folder, prefix):
+    return {file.name: whole_lines(file.read_text(errors="replace")) for file in folder.glob(f"{prefix}*")}
+
+
+def whole_lines(text):
+    return [line for line in text.split("\n")[:-1] if line]
+
+
+def records(files):
+    """Return the entries of all files in order of time, without those that a worker repeats from a trigger's log."""
+    found = [record for _, lines in sorted(files.items()) for record in _without_replays(map(_parse, lines))]
     return sorted(found, key=lambda record: record.get("timestamp", ""))
 
 
-def text(folder, try_number=None):
-    return "".join(f"{_render(record)}\n" for record in records(folder, try_number))
+def text(entries):
+    return "".join(f"{_render(record)}\n" for record in entries)
+
+
+def _without_replays(entries):
+    replaying = False
+    for record in entries:
+        event = str(record.get("event", "")).removeprefix("::group::")
+        replaying = replaying or event.startswith(REPLAY_BEGINS)
+        if not replaying:
+            yield record
+        replaying = replaying and not event.startswith(REPLAY_ENDS)
 
 
 def _parse(line):

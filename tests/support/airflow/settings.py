@@ -6,9 +6,9 @@ from pathlib import Path
 from cryptography.fernet import Fernet
 
 
-def variables(home, port, database_url):
+def common_settings(port, passwords_file):
     url = f"http://127.0.0.1:{port}"
-    sections = {
+    return {
         "api": {"host": "127.0.0.1", "port": port, "base_url": url, "workers": 1, "secret_key": secrets.token_hex()},
         "api_auth": {"jwt_secret": secrets.token_hex(64)},
         "core": {
@@ -25,6 +25,7 @@ def variables(home, port, database_url):
             "min_serialized_dag_update_interval": 0,
             "parallelism": 12,
             "plugins_folder": Path(__file__).with_name("plugins"),
+            "simple_auth_manager_passwords_file": passwords_file,
         },
         "dag_processor": {  # Look for new files all the time, and parse each once.
             "bundle_refresh_check_interval": 0,
@@ -33,7 +34,6 @@ def variables(home, port, database_url):
             "print_stats_interval": 0,
             "refresh_interval": 1,
         },
-        "database": {"sql_alchemy_conn": database_url},
         "logging": {"colored_console_log": False},
         "scheduler": {
             "scheduler_heartbeat_sec": 1,
@@ -45,13 +45,13 @@ def variables(home, port, database_url):
         "triggerer": {"job_heartbeat_sec": 2, "triggerer_health_check_threshold": 15},
         "workers": {"execution_api_timeout": 30, "min_heartbeat_interval": 2},
     }
+
+
+def as_variables(*layers):
+    """Return the environment variables for settings by section. A later layer wins."""
     return {
-        "AIRFLOW_HOME": str(home),
-        "OMP_NUM_THREADS": "1",
-        "PYTHONUNBUFFERED": "1",
-        **{
-            f"AIRFLOW__{section}__{key}".upper(): str(value)
-            for section, values in sections.items()
-            for key, value in values.items()
-        },
+        f"AIRFLOW__{section}__{key}".upper(): str(value)
+        for sections in layers
+        for section, values in sections.items()
+        for key, value in values.items()
     }

@@ -75,10 +75,21 @@ class Task:
 
     def log(self, try_number=None):
         """The worker's and the triggers' lines, in order of time, of one try or of all."""
-        return logs.text(self._log_folder, try_number)
+        return logs.text(self.log_records(try_number))
 
     def log_records(self, try_number=None):
-        return logs.records(self._log_folder, try_number)
+        prefix = f"attempt={try_number}.log" if try_number else "attempt="
+        return logs.records(self.airflow.log_files(self._log_folder, prefix))
+
+    def log_page(self, try_number=None):
+        """The text of the log page of one try, by default the latest: only what the API server can find."""
+        path, query, entries = f"{self._path}/logs/{try_number or self.try_number}", {"map_index": self.map_index}, []
+        while True:
+            page = self.airflow.api("GET", path, **query)
+            entries += page["content"]
+            if not (page["content"] and page["continuation_token"]):  # A live task always has a token.
+                return logs.text(entries)
+            query["token"] = page["continuation_token"]
 
     def wait_for_log(self, text, try_number=None, timeout=180):
         """Give up early if the task ends without it, allowing for lines that are still on their way."""
@@ -124,7 +135,7 @@ class Task:
         row = self.row()
         assert row.state == "running", f"{self} is {row.state}, so it has no worker"
         process = psutil.Process(row.pid)
-        assert process in self.airflow.daemon("scheduler").processes(), f"the worker of {self} has gone"
+        assert process in self.airflow.daemon(self.airflow.runs_tasks).processes(), f"the worker of {self} has gone"
         return process
 
     def kill_worker(self, signal_number=signal.SIGKILL):
@@ -132,5 +143,5 @@ class Task:
 
     @property
     def _log_folder(self):
-        folder = self.airflow.home / f"logs/dag_id={self.run.dag_id}/run_id={self.run.run_id}/task_id={self.task_id}"
-        return folder if self.map_index < 0 else folder / f"map_index={self.map_index}"
+        folder = f"dag_id={self.run.dag_id}/run_id={self.run.run_id}/task_id={self.task_id}"
+        return folder if self.map_index < 0 else f"{folder}/map_index={self.map_index}"
