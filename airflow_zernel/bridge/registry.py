@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.core import defaults
-from airflow_zernel.core.errors import BadSpec
+from airflow_zernel.core.errors import BadSpec, known_to_exist
 
 if TYPE_CHECKING:
     from airflow_zernel.core.backend import Backend
@@ -138,30 +138,17 @@ def backend_for(target: Any, dag_folder: Path | None = None) -> Backend:
 
     This blocks: it imports a client library, and reads connections and files.
     """
-    return _make_backend(_Request(target, is_stored=False, folder=dag_folder))
+    return type_of(target).make_backend(_Request(target, is_stored=False, folder=dag_folder))
 
 
-def stored_backend_for(target: TargetDict) -> Backend:
+def stored_backend_for(target: TargetDict, asked_at: float | None = None) -> Backend:
     """Make the backend of a target that a backend has resolved before. This blocks too."""
-    return _make_backend(_Request(target, is_stored=True))
+    with known_to_exist():
+        return type_of(target).make_backend(_Request(target, is_stored=True, asked_at=asked_at))
 
 
 async def abackend_for(target: TargetDict) -> Backend:
     """Make the backend of a trigger's stored target, without blocking the event loop."""
     from airflow_zernel.bridge.connections import fetches
 
-    return await fetches.in_turn(lambda asked_at: _make_backend(_Request(target, is_stored=True, asked_at=asked_at)))
-
-
-def _make_backend(request: _Request) -> Backend:
-    from airflow_zernel.bridge.connections import lookups
-    from airflow_zernel.bridge.versions import AirflowNotFoundException
-
-    target = request.target
-    try:
-        return type_of(target).make_backend(request)
-    except AirflowNotFoundException as error:
-        for conn_id in filter(None, (target.get("conn_id"), target.get("jump_conn_id"))):
-            if conn_id in str(error):
-                lookups.confirm_no_connection(conn_id)
-        raise BadSpec(f"conn_id: {error}. Add the connection, or name another.") from None
+    return await fetches.in_turn(lambda asked_at: stored_backend_for(target, asked_at))

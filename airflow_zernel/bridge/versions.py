@@ -50,6 +50,7 @@ __all__ = [
     "TaskDeferred",
     "conf",
     "dag_bag",
+    "is_resuming",
     "redact",
     "stats",
 ]
@@ -62,6 +63,12 @@ def dag_bag(bundle: Any) -> Any:
     except ImportError:  # 3.1
         return importlib.import_module("airflow.models.dagbag").DagBag(bundle.path, bundle_path=bundle.path)
     return BundleDagBag(dag_folder=bundle.path, bundle_path=bundle.path, bundle_name=bundle.name)
+
+
+def is_resuming(context: Any) -> bool:
+    """Whether the task comes back from a deferral."""
+    from_server = getattr(context.get("ti"), "_ti_context_from_server", None)
+    return bool(getattr(from_server, "next_method", None))
 
 
 def redact(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Reads and writes the XComs of the Training tab and of the links.
+"""Reads and writes our own XComs: those of the Training tab, of the links and of transcripts.
 
 They go straight to the database, as Airflow's own links do. A custom XCom backend would make a new object for every
 update.
@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from airflow.sdk.execution_time.comms import GetXCom, SetXCom
+from airflow.sdk.execution_time.comms import DeleteXCom, GetXCom, SetXCom
 
 from airflow_zernel.bridge.supervisor import Send, send
+from airflow_zernel.core.identity import Task
 
 # An attempt's view is the XCom whose key is this and the attempt's id. Later attempts have greater ids.
 VIEW_KEY_PREFIX = "_zernel_view_"
@@ -23,11 +24,18 @@ class XComs:
         self._where: dict[str, Any] = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}
         self._send = send
 
+    @classmethod
+    def of(cls, task: Task, send: Send) -> XComs:
+        return cls(task.dag_id, task.run_id, task.task_id, task.map_index, send)
+
     async def get(self, key: str) -> Any:
         return getattr(await self._send(GetXCom(key=key, **self._where)), "value", None)
 
     async def set(self, key: str, value: Any) -> None:
         await self._send(SetXCom(key=key, value=value, **self._where))
+
+    async def delete(self, key: str) -> None:
+        await self._send(DeleteXCom(key=key, **self._where))
 
 
 def stored_view(ti: Any) -> dict[str, Any] | None:

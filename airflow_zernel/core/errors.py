@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
+
 
 class ZernelError(Exception):
     """The base of the errors that we expect, and can explain in a message."""
@@ -9,6 +12,14 @@ class ZernelError(Exception):
 
 class BadSpec(ZernelError):
     """An argument is wrong, and no retry will help. The message names the argument and the fix."""
+
+
+class NotDefined(BadSpec):
+    """Airflow says that a connection or a Variable does not exist. It says the same while a secrets backend is down."""
+
+    def __init__(self, message: str, what: str) -> None:
+        super().__init__(message)
+        self.what = what
 
 
 class Refused(ZernelError):
@@ -27,7 +38,7 @@ class UnreadableRecord(Refused):
 
 
 class Unreachable(ZernelError):
-    """The target did not answer. This says nothing about the job, so callers wait and ask again."""
+    """The target, or a part of Airflow, did not answer. This says nothing about the job, so callers ask again."""
 
 
 class NotStarted(Unreachable):
@@ -36,6 +47,10 @@ class NotStarted(Unreachable):
     def __init__(self, message: str, hosts: list[str]) -> None:
         super().__init__(message)
         self.hosts = hosts  # those that did not answer
+
+
+class Overdue(Unreachable):
+    """A job's time limit has passed while its target did not answer."""
 
 
 class Conflict(ZernelError):
@@ -52,3 +67,12 @@ class RecordLost(ZernelError):
 
 class Interrupted(Exception):
     """The worker was told to stop. That alone does not say what should become of the job."""
+
+
+@contextlib.contextmanager
+def known_to_exist() -> Iterator[None]:
+    """For a job that was submitted, and so has had its connections and Variables. A missing one is an outage."""
+    try:
+        yield
+    except NotDefined as error:
+        raise Unreachable(f"Airflow does not find {error.what}. A secrets backend may be down.") from None

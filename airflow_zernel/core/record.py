@@ -190,11 +190,11 @@ class Record(Model):
 
     @property
     def overdue_at(self) -> float | None:
-        """When its time limits have ended the job for certain, even if nobody can see its nodes."""
+        """When its nodes have ended the job for its time limits, even if nobody can see them."""
         limits = [self.deadline] if self.deadline else []
         if self.spec.run_timeout and self.phase == "running":
             limits.append(self.phase_since + self.spec.run_timeout - self.ran)
-        return min(limits) + self.longest_stop if limits else None
+        return min(limits) + self.spec.stop_grace if limits else None
 
     def is_same_job(self, other: Record) -> bool:
         return (self.first_generation, self.created_at) == (other.first_generation, other.created_at)

@@ -14,23 +14,28 @@ from airflow_zernel.core.decide import EXECUTION_TIMEOUT
 from airflow_zernel.core.errors import (
     BadSpec,
     Interrupted,
+    Overdue,
     RecordLost,
     Refused,
     Superseded,
     Unreachable,
     ZernelError,
+    known_to_exist,
 )
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.identity import Attempt, Task
-from airflow_zernel.core.job import OUTAGE_TIMEOUT, Job, read_intact
+from airflow_zernel.core.job import Job, read_intact
 from airflow_zernel.core.launch import launch, stage
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.output.archive import Storage
+from airflow_zernel.core.output.transcribing import TaskStore, discard, replay
 from airflow_zernel.core.record import Diagnosis, Record
+from airflow_zernel.core.setbacks import Setbacks, TriggerFailure
 from airflow_zernel.core.shipping.bundle import Bundle
 from airflow_zernel.core.stopping import stop_job, stop_lost_job
 from airflow_zernel.core.submission import take_slot
+from airflow_zernel.core.transcript import Transcript
 
 CLEAN_UP_TIMEOUT = 600.0
 # How long a task that is ending anyway waits for a target that does not answer.
@@ -40,6 +45,13 @@ STOPPED_IN_AIRFLOW = Diagnosis(cause="cancelled", message="The task was stopped 
 
 class Airflow(Protocol):
     """What a `Worker` needs of Airflow."""
+
+    @property
+    def xcoms(self) -> TaskStore: ...
+
+    @property
+    def shows_every_worker(self) -> bool:
+        """Whether the log page shows what each worker of a try logs. If not, it shows only the last one's."""
 
     def check(self, draft: Record) -> None:
         """Raise if Airflow lacks something that a new job needs, such as a secret."""
@@ -57,7 +69,7 @@ class Airflow(Protocol):
 
 
 class Worker:
-    """Carries a job on for one attempt. Call `submit` or `resume`, and then `carry_on`.
+    """Carries a job on for one attempt. Call `submit` or one of the `resume` methods, and then `carry_on`.
 
     If any of them raises anything, call `break_off`.
     """
@@ -68,6 +80,7 @@ class Worker:
         self._backend, self._attempt, self._airflow, self._log = backend, attempt, airflow, log
         self._storage, self._defers = storage, defers
         self._job: Job | None = None
+        self._replayed: Transcript | None = None
 
     @property
     def has_job(self) -> bool:
@@ -79,18 +92,24 @@ class Worker:
         if not job.record.staged:
             await stage(job, bundle)
 
-    async def resume(self, slot: str, error: BaseException | None = None, *, timed_out: bool = False) -> None:
-        """Take the job up after a deferral. `error` says how that failed, and is raised unless there is a verdict."""
+    async def resume(self, slot: str, failure: TriggerFailure | None, timeout: float) -> None:
+        """Take the job up after a deferral. Raises `Unreachable` if its record cannot be read within `timeout`."""
         try:
-            timeout = LAST_READ_TIMEOUT if timed_out else OUTAGE_TIMEOUT
             job = self._job = await Job.open(self._backend, slot, self._attempt, self._log, timeout)
-        except Unreachable:
-            if error:
-                raise error from None
+        except RecordLost:
+            if failure and failure.transcript:
+                await replay(failure.transcript, self._airflow.xcoms, self._log, None)
             raise
         job.timeout = job.record.spec.start_timeout
-        if error and not job.record.verdict:
-            raise error
+        if failure and not (job.record.verdict or job.record.failure):
+            self._defers &= await Setbacks(self._airflow.xcoms, self._log).may_defer_again(failure, job.record)
+
+    async def resume_after_timeout(self, slot: str, timeout: BaseException) -> None:
+        """Take the job up after its deferral has timed out, and raise `timeout` unless it has a verdict."""
+        with contextlib.suppress(Unreachable):
+            await self.resume(slot, None, LAST_READ_TIMEOUT)
+        if not (self._job and self._job.record.verdict):
+            raise timeout
 
     async def carry_on(self) -> Record:
         """Start, follow and clean up the job. The task defers if the returned record still `needs_following`."""
@@ -99,19 +118,23 @@ class Worker:
         monitor = self._monitor(job)
         while not job.record.verdict:
             if not (job.record.started or job.record.stop):
-                await launch(job, self._airflow.secrets(job.record))
+                await launch(job, await job.ask(lambda: self._secrets(job.record)))
             if job.record.stop and job.record.stop.ordered:
+                await self._complete_log(job)
                 await self._stop(job, job.record.stop.diagnosis)
                 break
             if not job.record.needs_following:
                 break
             await self._airflow.show(job.record)
+            if self._airflow.shows_every_worker or not self._defers:
+                await self._complete_log(job)
             if self._defers:
                 # Airflow would refuse to defer a task that was stopped meanwhile, and then call none of our code.
                 if self._airflow.is_over(job.record.task):
                     raise Interrupted("The task was stopped.")
                 return job.record
             await monitor.follow()
+        await self._complete_log(job)
         await monitor.wait_for_uploads()
         await self._clean_up(job)
         return job.record
@@ -123,7 +146,10 @@ class Worker:
                 if isinstance(error, RecordLost):
                     raise error
                 if not isinstance(error, Superseded) and (job := self._job or await self._unclaimed_job(slot)):
-                    await self._stop_or_leave(job, error, timed_out)
+                    try:
+                        await self._stop_or_leave(job, error, timed_out)
+                    finally:
+                        await self._complete_log(job)
             except RecordLost:
                 await stop_lost_job(self._backend, slot, self._log)
         except Superseded:
@@ -166,6 +192,21 @@ class Worker:
         except (Refused, Unreachable) as error:
             self._log.warning(f"The stop is not confirmed. {error}")
 
+    async def _secrets(self, record: Record) -> Mapping[str, str]:
+        with known_to_exist():
+            return self._airflow.secrets(record)
+
+    async def _complete_log(self, job: Job) -> None:
+        """Log what the job's triggers saw, where the page cannot show their own logs."""
+        transcript, xcoms = job.record.transcript, self._airflow.xcoms
+        if not transcript or transcript == self._replayed:
+            return
+        self._replayed = transcript
+        await replay(transcript, xcoms, self._log, job.record.spec.log_dir)
+        with contextlib.suppress(ZernelError, asyncio.TimeoutError):  # At worst, a later worker logs it again.
+            await asyncio.wait_for(job.update(lambda record: record.replace(transcript=None)), LAST_READ_TIMEOUT)
+            await discard(transcript, xcoms)
+
     async def _clean_up(self, job: Job) -> None:
         """Remove a finished job's leftovers. They are no reason to fail its task."""
         try:
@@ -184,6 +225,9 @@ def explain(error: Exception) -> Diagnosis:
         return Diagnosis(cause="bad_spec", message=str(error))
     if isinstance(error, Superseded):
         return Diagnosis(cause="cancelled", message=str(error), advice="See the log of the task's latest try.")
+    if isinstance(error, Overdue):
+        advice = "Bring the machines back. If they are off for good, take them out of the target, and clear the task."
+        return Diagnosis(cause="timeout", message=str(error), advice=advice)
     if isinstance(error, RecordLost):
         advice = "Find out what deletes or changes the job's ConfigMap, or the files in state_dir."
         return Diagnosis(cause="cancelled", message=str(error), advice=advice)

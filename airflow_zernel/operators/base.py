@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from airflow_zernel.bridge.versions import FAILED_DEFERRAL, AirflowTaskTimeout, TaskDeferralError, TaskDeferralTimeout
+from airflow_zernel.bridge.versions import FAILED_DEFERRAL, TaskDeferralError, TaskDeferralTimeout, is_resuming
 from airflow_zernel.links import LINKS
 from airflow_zernel.operators.worker.owner import JobOwner
 
@@ -34,21 +35,21 @@ class JobOperator(JobOwner):
         self, context: Context, event: dict[str, Any], slot: str | None = None, target: Any = None
     ) -> dict[str, Any]:
         """Continue after the trigger has fired. `dag.test()` passes only the event."""
-        failure = TaskDeferralError(event["error"]) if "error" in event else None
-        return self._with_execution(context, lambda execution: execution.resume(slot, target, failure))
+        if slot is None:
+            return self._with_execution(context, lambda execution: execution.resume_unaided(event))
+        return self._with_execution(context, lambda execution: execution.resume(slot, target, event))
 
     def resume_execution(self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context) -> Any:
         """Handle a trigger that crashed or timed out. Airflow calls no kill hook then, so only this sees the job."""
         if next_method != FAILED_DEFERRAL:
             return super().resume_execution(next_method, next_kwargs, context)
-        failure: BaseException | None = None
+        event, timed_out = {"error": "The trigger has crashed. The triggerer's log says why."}, False
         try:
-            super().resume_execution(next_method, next_kwargs, context)
+            with contextlib.suppress(TaskDeferralError):
+                super().resume_execution(next_method, next_kwargs, context)
         except TaskDeferralTimeout:
-            failure = AirflowTaskTimeout()
-        except TaskDeferralError as error:
-            failure = error
-        return self._with_execution(context, lambda execution: execution.resume(None, None, failure))
+            timed_out = True
+        return self._with_execution(context, lambda execution: execution.resume_unaided(event, timed_out=timed_out))
 
     def on_kill(self) -> None:
         if self._execution:
@@ -65,6 +66,20 @@ class JobOperator(JobOwner):
         if content.endswith("\n"):
             return self._render_text(content, context)
         return super().render_template(content, context, *args, **kwargs)
+
+    def _do_render_template_fields(
+        self, parent: Any, template_fields: Iterable[str], context: Context, *args: Any, **kwargs: Any
+    ) -> None:
+        """Airflow renders again when a task resumes. Its job has all it needs, so a failed lookup must not end it."""
+        if parent is not self or not is_resuming(context):
+            return super()._do_render_template_fields(parent, template_fields, context, *args, **kwargs)
+        for name in template_fields:
+            try:
+                super()._do_render_template_fields(parent, [name], context, *args, **kwargs)
+            except Exception:  # Airflow has logged it.
+                self.log.warning(f"{name} cannot be rendered now. The job keeps the value that it began with.")
+                setattr(self, name, None)
+        return None
 
     def _render_text(self, template: str, context: Context) -> str:
         """Render with the last newline kept, and as text even in a DAG that renders native objects."""

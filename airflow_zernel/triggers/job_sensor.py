@@ -8,9 +8,10 @@ from typing import Any
 
 from airflow_zernel.bridge import registry
 from airflow_zernel.core.backend import Backend
-from airflow_zernel.core.errors import BadSpec, Refused
+from airflow_zernel.core.backoff import retry_until_reachable
+from airflow_zernel.core.errors import BadSpec, Refused, Unreachable
 from airflow_zernel.core.worker import explain
-from airflow_zernel.triggers.base import OnceTrigger
+from airflow_zernel.triggers.base import LOOKUP_TIMEOUT, OnceTrigger
 from airflow_zernel.triggers.wait_conditions import WaitCondition, WaitResult, check_repeatedly
 
 
@@ -27,13 +28,13 @@ class ZernelJobSensorTrigger(OnceTrigger):
 
     async def _wait_for_event(self) -> dict[str, Any]:
         try:
-            backend = await registry.abackend_for(self.target)
+            backend = await retry_until_reachable(lambda: registry.abackend_for(self.target), self.log, LOOKUP_TIMEOUT)
             try:
                 # As text, since Airflow would read some keys of a script's result as its own serialization.
                 event = {"answer": (await self._wait(backend)).model_dump_json()}
             finally:
                 await backend.close()
-        except (BadSpec, Refused) as error:
+        except (BadSpec, Refused, Unreachable) as error:
             event = {"error": f"The triggerer on {socket.gethostname()} cannot read the job: {error}"}
         return event
 

@@ -6,8 +6,9 @@ import socket
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.bridge.connections import fetches
-from airflow_zernel.core.errors import BadSpec, Refused
-from airflow_zernel.triggers.base import OnceTrigger
+from airflow_zernel.core.backoff import retry_until_reachable
+from airflow_zernel.core.errors import BadSpec, Refused, Unreachable, known_to_exist
+from airflow_zernel.triggers.base import LOOKUP_TIMEOUT, OnceTrigger
 
 if TYPE_CHECKING:
     from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
@@ -34,12 +35,12 @@ class ZernelPodPhaseTrigger(OnceTrigger):
             event = await self._wait()
         except BadSpec as error:
             event = {"state": "impossible", "message": str(error), "pods": {}}
-        except Refused as error:
+        except (Refused, Unreachable) as error:
             event = {"error": f"The triggerer on {socket.gethostname()} cannot watch the pods: {error}"}
         return event
 
     async def _wait(self) -> dict[str, Any]:
-        backend = await fetches.in_turn(self._backend)
+        backend = await retry_until_reachable(lambda: fetches.in_turn(self._backend), self.log, LOOKUP_TIMEOUT)
         from airflow_zernel.backends.kubernetes import pod_phases
 
         try:
@@ -52,4 +53,5 @@ class ZernelPodPhaseTrigger(OnceTrigger):
         """This blocks: the client library takes seconds to import."""
         from airflow_zernel.bridge.connections.clusters import fetch_cluster
 
-        return fetch_cluster(self.conn_id, asked_at=asked_at).place(self.namespace)
+        with known_to_exist():
+            return fetch_cluster(self.conn_id, asked_at=asked_at).place(self.namespace)

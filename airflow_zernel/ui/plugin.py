@@ -2,28 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
-
-if TYPE_CHECKING:
-    from starlette.types import Receive, Scope, Send
-
-
-class _LazyApp:
-    """Imports the routes on first use. Every task loads the plugins, and should not wait for a web framework."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        from airflow_zernel.ui.routes import app
-
-        await app(scope, receive, send)
 
 
 class ZernelPlugin(AirflowPlugin):
     """The Airflow plugin that adds the Training tab."""
 
     name = "zernel"
-    fastapi_apps = [{"name": "Zernel", "url_prefix": "/zernel", "app": _LazyApp()}]  # noqa: RUF012
     external_views = [  # noqa: RUF012
         {
             "name": "Training",
@@ -33,3 +20,10 @@ class ZernelPlugin(AirflowPlugin):
             "href": "zernel/?dag_id={DAG_ID}&task_id={TASK_ID}&map_index={MAP_INDEX}&run_id={RUN_ID}",
         }
     ]
+
+    @property
+    def fastapi_apps(self) -> list[dict[str, Any]]:  # type: ignore[override]
+        """Only the API server asks for these. Every task loads the plugins, and should not wait for a web framework."""
+        from airflow_zernel.ui.routes import app
+
+        return [{"name": "Zernel", "url_prefix": "/zernel", "app": app}]

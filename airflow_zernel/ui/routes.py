@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Request, Response
 from fastapi.staticfiles import StaticFiles
 
-from airflow_zernel.bridge import database, permissions
+from airflow_zernel.bridge import database, logpage, permissions
 
 RECENT_RUNS = 12
 RUN_FIELDS = ("state", "metrics", "seconds", "gpu_hours", "restart_count")
@@ -39,7 +39,7 @@ def runs(dag_id: str, task_id: str, map_index: MapIndex = -1) -> list[dict[str, 
     return [{**run, **{name: each[name] for name in RUN_FIELDS}} for run, each in found if each.get("job")]
 
 
-app = FastAPI(openapi_url=None)
+app = FastAPI(openapi_url=None, lifespan=logpage.marking_log_folder)
 app.include_router(api)
 app.mount("/", StaticFiles(directory=Path(__file__).with_name("static"), html=True))
 

@@ -5,11 +5,14 @@ import itertools
 import time
 from types import SimpleNamespace
 
-from airflow_zernel.core.errors import Interrupted
+from airflow_zernel.core import worker as core_worker
+from airflow_zernel.core.errors import Interrupted, Refused, Unreachable
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.record import Record
+from airflow_zernel.core.setbacks import Setbacks, TriggerFailure, is_outage
 from airflow_zernel.core.worker import Worker
 from airflow_zernel.triggers.job import ZernelJobTrigger
+from tests.support.xcoms import XComs
 
 TASK = Task(deployment="simulation", dag_id="dag", task_id="train", run_id="run")
 SLOT = TASK.slot
@@ -56,7 +59,7 @@ class Airflow:
     # What Airflow does.
 
     def begin_try(self):
-        self._try_number += 1
+        self._try_number, self.xcoms = self._try_number + 1, XComs()
         self.attempt = Attempt(id=f"{next(self._ids):04}", try_number=self._try_number, max_tries=self._max_tries)
         self._schedule(None)
 
@@ -64,9 +67,9 @@ class Airflow:
         if worker is not self.worker:
             return
         self.worker = None
-        if error or record.failure:
+        if error or (record and record.failure):
             self._fail_try(worker)
-        elif record.needs_following:
+        elif not record or record.needs_following:
             self._defer(worker.deferral_timeout)
         else:
             self._world.checks.on_success(record)
@@ -92,14 +95,14 @@ class Airflow:
         if self.state == "deferred" and trigger.deferral is self._deferral:
             other, self.trigger = self.trigger, None
             self._tell(other if other is not trigger else None)
-            self._schedule(RuntimeError(event["error"]) if "error" in event else False)
+            self._schedule(event)
 
     def start_trigger(self):
         if self.state == "deferred":
             self.trigger = TriggerRun(self._world, self.attempt, self._deferral)
 
     def _schedule(self, resumed):
-        """`resumed` is None for a try's start, False after a trigger's event, and else the deferral's error."""
+        """`resumed` is None for a try's start, and else the trigger's event or the deferral's timeout."""
 
         def queue():
             self._enter("queued")
@@ -157,6 +160,7 @@ class WorkerRun:
         self.has_ended = self.has_noticed = False
         self.deferral_timeout, self._clears = None, world.airflow.clears
         self._current = self._signal = None
+        self.xcoms, self.shows_every_worker = world.airflow.xcoms, False
         self.process.create_task(self._stay())
         if world.config.execution_timeout and resumed is None:
             self.process.call_later(world.config.execution_timeout, self.signal, TaskTimeout())
@@ -180,7 +184,7 @@ class WorkerRun:
         worker = Worker(backend, self._attempt, self, self.process.log, None, defers=world.config.defers)
         try:
             record = await self._interruptibly(self._work(worker, backend))
-            self.deferral_timeout = record.deferral_timeout(time.time())
+            self.deferral_timeout = record and record.deferral_timeout(time.time())
         except (Exception, TaskTimeout) as raised:
             error, self.has_noticed = raised, True
             world.checks.on_break_off(self._attempt, error)
@@ -198,8 +202,19 @@ class WorkerRun:
     async def _work(self, worker, backend):
         if self._resumed is None:
             await worker.submit(self._draft(backend), None)
+        elif isinstance(self._resumed, TaskTimeout):
+            await worker.resume_after_timeout(SLOT, self._resumed)
         else:
-            await worker.resume(SLOT, self._resumed or None, timed_out=isinstance(self._resumed, TaskTimeout))
+            failure = TriggerFailure(**self._resumed) if self._resumed else None
+            try:
+                await worker.resume(SLOT, failure, core_worker.LAST_READ_TIMEOUT)
+            except (Unreachable, Refused) as error:
+                if not is_outage(error, failure):
+                    raise
+                limit = self._world.config.execution_timeout
+                return await Setbacks(self.xcoms, self.process.log).wait_out(
+                    SLOT, error, failure, limit and time.time() + limit
+                )
         return await worker.carry_on()
 
     async def _interruptibly(self, work):

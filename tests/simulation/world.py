@@ -31,7 +31,7 @@ from tests.simulation.scheduler import EPOCH, Process, Scheduler
 from tests.simulation.target import Target
 
 # The product's limits of many minutes. A history that outlasts one would otherwise be mostly retries.
-SHORTER = {"OUTAGE_TIMEOUT": 90.0, "STOP_BY_NAME_TIMEOUT": 90.0}
+SHORTER = {"OUTAGE_TIMEOUT": 90.0, "STOP_BY_NAME_TIMEOUT": 90.0, "SILENCE_TIMEOUT": 60.0, "LONGEST_OUTAGE": 400.0}
 STUCK_AFTER, MAX_STEPS = 2000.0, 200_000
 
 

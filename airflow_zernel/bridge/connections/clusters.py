@@ -20,7 +20,7 @@ from airflow_zernel.backends.kubernetes.training.building.options import TargetO
 from airflow_zernel.bridge.connections.fetches import SharedFetch
 from airflow_zernel.bridge.versions import conf
 from airflow_zernel.core.blocking import run_blocking
-from airflow_zernel.core.defaults import NAMESPACE
+from airflow_zernel.core.defaults import KUBERNETES_CONN_ID, NAMESPACE
 from airflow_zernel.core.errors import BadSpec, Refused
 
 T = TypeVar("T")
@@ -31,6 +31,12 @@ class Cluster(KubernetesHook):
 
     def __init__(self, conn_id: str) -> None:
         super().__init__(conn_id=conn_id)
+
+    @classmethod
+    def get_connection(cls, conn_id: str) -> Any:
+        from airflow_zernel.bridge.connections import default_cluster, secrets  # A DAG file may import this class.
+
+        return default_cluster.connection() if conn_id == KUBERNETES_CONN_ID else secrets.connection("conn_id", conn_id)
 
     def backend(self, target: Mapping[str, Any], folder: str | os.PathLike[str] | None = None) -> KubernetesBackend:
         """Make a backend, without I/O to the cluster. A relative `pod_template` starts at `folder` or the DAGs'."""

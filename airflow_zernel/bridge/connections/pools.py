@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from airflow.sdk import BaseHook, Connection
+from airflow.sdk import Connection
 from airflow.sdk.log import mask_secret
 
 from airflow_zernel.backends.hosts.arguments import SSHArguments
@@ -15,6 +15,7 @@ from airflow_zernel.backends.hosts.target import PoolTarget
 from airflow_zernel.backends.remote.ssh.address import parse_address
 from airflow_zernel.backends.remote.ssh.login import Login, read_login
 from airflow_zernel.backends.remote.ssh.route import SSHRoute
+from airflow_zernel.bridge.connections import secrets
 from airflow_zernel.bridge.connections.fetches import SharedFetch
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import BadSpec
@@ -35,13 +36,13 @@ def pool_backend(
 
 @SharedFetch
 def _account(conn_id: str, known_hosts: str | None) -> tuple[Connection, Login]:
-    connection = BaseHook.get_connection(conn_id)
+    connection = secrets.connection("conn_id", conn_id)
     return connection, _login(connection, known_hosts)
 
 
 @SharedFetch
 def _jump(conn_id: str, known_hosts: str | None) -> SSHRoute:
-    connection = BaseHook.get_connection(conn_id)
+    connection = secrets.connection("jump_conn_id", conn_id)
     # A form saves its empty fields, and `no_host_key_check: false` names nobody to trust.
     extra = connection.extra_dejson
     has_own = extra.get("known_hosts") or extra.get("host_key") or str(extra.get("no_host_key_check")).lower() == "true"

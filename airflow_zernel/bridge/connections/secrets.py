@@ -30,15 +30,15 @@ def connection(argument: str, conn_id: str) -> Connection:
     try:
         return BaseHook.get_connection(conn_id)
     except AirflowNotFoundException:
-        lookups.confirm_no_connection(conn_id)
-        raise BadSpec(f"{argument}: there is no connection {conn_id!r}. Add it, or name another.") from None
+        message = f"{argument}: there is no connection {conn_id!r}. Add it, or name another."
+        raise lookups.missing_connection(conn_id, message) from None
 
 
 def _variable(name: str, key: str) -> str:
     value = Variable.get(key, default=None)
     if value is None:
-        lookups.confirm_no_variable(key)
-        raise BadSpec(f"secrets[{name!r}]: there is no Variable {key!r}. Add it, or name another.")
+        message = f"secrets[{name!r}]: there is no Variable {key!r}. Add it, or name another."
+        raise lookups.missing_variable(key, message)
     return str(value)
 
 

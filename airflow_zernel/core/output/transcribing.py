@@ -47,6 +47,7 @@ class Transcriber:
 
     def __init__(self, log: Log, store: TaskStore, whole_log: str) -> None:
         self._log, self._store, self._whole_log, self._id = log, store, whole_log, uuid.uuid4().hex
+        self._base: Transcript | None = None  # the stored transcript that this one follows on from
         self._has_warned = False
         self._moving, self._is_due = asyncio.Lock(), asyncio.Event()
         self._begin_from(None)
@@ -102,7 +103,8 @@ class Transcriber:
         await _delete(self._store, unused)
 
     def _begin_from(self, stored: Transcript | None) -> None:
-        self._base, self._pieces = stored, [*stored.pieces] if stored else []
+        self._base = stored
+        self._pieces = [*stored.pieces] if stored else []
         self._keys = _keys(self._pieces)  # of the XComs that are ours to delete
         self._newest: list[tuple[str, str]] = []
         self._newest_size = 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator
 
@@ -20,6 +20,7 @@ class JobOwner(BaseOperator):
     """An operator that can turn its rendered arguments into a job. Both methods raise `BadSpec` for a wrong one."""
 
     deferrable: bool | None
+    run_timeout: Any
     no_retry_on: Collection[str]
 
     def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
