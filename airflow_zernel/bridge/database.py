@@ -36,6 +36,16 @@ def xcom(dag_id: str, run_id: str, task_id: str, key: str) -> Any:
     raise BadSpec(f"--run-id: task {task_id!r} has not pushed its {key!r} in run {run_id!r} yet.")
 
 
+class StoredXComs:
+    """Reads the XComs that we wrote for one task instance."""
+
+    def __init__(self, task: Task) -> None:
+        self._where = task.model_dump(exclude={"deployment"})
+
+    async def get(self, key: str) -> Any:
+        return getattr(_first(XComModel, key=key, **self._where), "value", None)
+
+
 def task_and_view(dag_id: str, run_id: str, task_id: str, map_index: int) -> dict[str, Any] | None:
     """Return a task instance's state and try number, and its newest view. It is None if there is no such task."""
     where = {"dag_id": dag_id, "run_id": run_id, "task_id": task_id, "map_index": map_index}

@@ -12,7 +12,7 @@ from airflow.sdk.execution_time.comms import GetTaskStates
 from airflow_zernel.bridge import supervisor
 from airflow_zernel.bridge.connections import lookups
 from airflow_zernel.bridge.versions import conf
-from airflow_zernel.core.errors import Refused
+from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.identity import Attempt, Task
 
 DEPLOYMENT_VARIABLE = "zernel_deployment_id"
@@ -28,7 +28,7 @@ def deployment_id() -> str:
         began = time.monotonic()
         try:
             lookups.confirm_no_variable(DEPLOYMENT_VARIABLE)  # a new id would lose every job that is running
-        except Refused:
+        except Unreachable:
             if known := known_deployment_id():
                 break
             raise

@@ -1,10 +1,11 @@
-"""Print a job's output, from its nodes."""
+"""Print a job's output: from its nodes, or what is kept of it if its task's log page lacks it."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
 import json
+import re
 from argparse import ArgumentParser, Namespace
 from collections import Counter
 from typing import TYPE_CHECKING, TextIO
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # A watch never ends. When less than this comes in one interval, all earlier output has been read.
 INTERVAL, CAUGHT_UP_CHARACTERS = 2.0, 200_000
+TAGGED = re.compile(r"\[(?P<tag>(?:\w+ (?P<number>\d+))?[^\]]*)\] (?P<line>.*)", re.DOTALL)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -38,10 +40,16 @@ class _Printer:
     def __init__(self, arguments: Namespace, out: TextIO) -> None:
         self._arguments, self._out = arguments, out
         self._counts: Counter[str] = Counter()
-        self._recent = 0
+        self._recent, self._ranks_per_node = 0, 1
         self._answered = False
 
     async def print(self, job: Job) -> None:
+        self._ranks_per_node = job.record.spec.processes
+        if job.record.removed and job.record.transcript:
+            from airflow_zernel.bridge.database import StoredXComs
+            from airflow_zernel.core.output.transcribing import replay
+
+            return await replay(job.record.transcript, StoredXComs(job.record.task), self, job.record.spec.log_dir)
         if job.record.removed:
             whole = f", and all of it is in {job.record.spec.log_dir}" if job.record.spec.log_dir else ""
             raise Refused(f"{job.record.slot} has been cleaned up. Its output is in the task's log{whole}.")
@@ -56,6 +64,20 @@ class _Printer:
                     return None
         finally:
             await cancel_all([reading])
+
+    def info(self, entry: str, /) -> None:
+        """Print an entry of a transcript. Our own sentences have no tag."""
+        for line in entry.split("\n"):
+            if not (match := TAGGED.fullmatch(line)):
+                tell(line)
+            elif self._arguments.node in (None, node := self._node_of(match)):
+                self._print_line(node, match["tag"], match["line"])
+
+    warning = info
+
+    def _node_of(self, match: re.Match[str]) -> int:
+        number = int(match["number"] or 0)
+        return number // self._ranks_per_node if match["tag"].startswith("rank ") else number
 
     async def _read(self, job: Job) -> None:
         from airflow_zernel.core.facts import Snapshot
@@ -81,5 +103,8 @@ class _Printer:
             if ahead > 0:
                 tell(f"[node {batch.node}] ... {ahead} lines are no longer on the node.")
         for line in batch.lines:
-            as_json = self._arguments.json and json.dumps({"node": batch.node, "tag": batch.tag, "line": line})
-            print(as_json or f"[{batch.tag}] {line}", file=self._out)
+            self._print_line(batch.node, batch.tag, line)
+
+    def _print_line(self, node: int, tag: str, line: str) -> None:
+        as_json = self._arguments.json and json.dumps({"node": node, "tag": tag, "line": line})
+        print(as_json or f"[{tag}] {line}", file=self._out)

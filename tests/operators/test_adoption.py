@@ -9,7 +9,6 @@ from airflow.sdk.exceptions import ErrorType
 from airflow.sdk.execution_time.comms import ErrorResponse
 
 from airflow_zernel.bridge import identity
-from airflow_zernel.core.errors import Refused
 from tests.agent.test_nodes import WAIT
 from tests.support.sites import JOB, LOCAL, SSH, on
 from tests.support.waiting import wait_until
@@ -42,7 +41,7 @@ def test_a_retry_adopts_although_the_log_store_is_away(runner, site, tmp_path):
 def test_an_id_that_cannot_be_fetched_is_not_replaced(runner, monkeypatch):
     monkeypatch.delenv("AIRFLOW__ZERNEL__DEPLOYMENT_ID")
     monkeypatch.setattr(runner, "send", lambda message: ErrorResponse(error=ErrorType.API_SERVER_ERROR))
-    with pytest.raises(Refused, match="did not return the Variable"):
+    with pytest.raises(Unreachable, match="did not return the Variable"):
         identity.deployment_id()
 
 

@@ -32,10 +32,14 @@ BEGINNING = "The job's output, as the triggerer saw it. Airflow cannot show the 
 END = "End of the job's output."
 
 
-class TaskStore(Protocol):
+class TaskReader(Protocol):
     """The XComs of one task instance. Any method may raise anything."""
 
     async def get(self, key: str) -> Any: ...
+
+
+class TaskStore(TaskReader, Protocol):
+    """The same, for a worker or a trigger."""
 
     async def set(self, key: str, value: Any) -> None: ...
 
@@ -158,7 +162,7 @@ class Transcriber:
             self._pieces[first : first + len(old)] = [new]
 
 
-async def replay(transcript: Transcript, store: TaskStore, log: Log, log_dir: str | None) -> None:
+async def replay(transcript: Transcript, store: TaskReader, log: Log, log_dir: str | None) -> None:
     """Log a transcript's entries, and count what it lacks."""
     missing = 0
     log.info(BEGINNING)
@@ -217,7 +221,7 @@ def _keys(pieces: Iterable[Piece]) -> set[str]:
     return {piece.key for piece in pieces if piece.key}
 
 
-async def _read(store: TaskStore, piece: Piece) -> str:
+async def _read(store: TaskReader, piece: Piece) -> str:
     return str(await store.get(piece.key) or "") if piece.key else piece.packed
 
 

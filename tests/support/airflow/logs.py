@@ -8,7 +8,7 @@ REPLAY_BEGINS, REPLAY_ENDS = "The job's output, as the triggerer saw it", "End o
 
 
 def read_files(folder, prefix):
-    return {file.name: whole_lines(file.read_text(errors="replace")) for file in folder.glob(f"{prefix}*")}
+    return {file.name: whole_lines(file.read_text(errors="replace")) for file in folder.glob(f"*{prefix}*")}
 
 
 def whole_lines(text):
