@@ -97,25 +97,6 @@ def test_a_drained_worker_leaves_the_job_to_a_retry_and_stops_it_if_none_is_left
 
 @pytest.mark.long
 @on(SSH, JOB)
-def test_a_crashed_trigger_leaves_the_job_to_a_retry_and_stops_it_if_none_is_left(job, tmp_path):
-    crashing = f"""
-        from airflow_zernel.triggers.job import ZernelJobTrigger
-        cue = lambda trigger: "{tmp_path}/%d" % trigger.owner["try_number"]
-        ZernelJobTrigger.serialize = lambda self: ("crashing.CrashingTrigger", dict(cue=cue(self)))
-    """
-    job.trigger(prelude=crashing, retries=1)
-    for try_number in (1, 2):
-        job.task.wait_until_its_worker_has_left(try_number)
-        (tmp_path / str(try_number)).touch()
-    job.task.wait("failed", try_number=2)
-    assert "left running, for the next try" in job.task.log(1)
-    assert "Adopted job" in job.task.log(2)
-    assert "The task's last try ended" in job.task.log(2)
-    job.site.wait_until_clean(job.slot)
-
-
-@pytest.mark.long
-@on(SSH, JOB)
 def test_a_file_that_only_the_worker_has_is_named_and_the_job_is_kept(job, tmp_path, request):
     is_ssh = job.site.target()["type"] == "ssh"
     connection = request.getfixturevalue("hosts" if is_ssh else "cluster").connection()

@@ -9,6 +9,7 @@ from airflow.sdk.exceptions import ErrorType
 from airflow.sdk.execution_time.comms import ErrorResponse
 
 from airflow_zernel.bridge import identity
+from airflow_zernel.core.errors import Unreachable
 from tests.agent.test_nodes import WAIT
 from tests.support.sites import JOB, LOCAL, SSH, on
 from tests.support.waiting import wait_until
