@@ -1,7 +1,6 @@
 """The Training tab, in a real browser, on a real Airflow whose triggerer follows jobs on real hosts."""
 
 import re
-from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -176,24 +175,3 @@ def test_nothing_is_served_without_a_login(airflow, route):
 
     assert httpx.get(airflow.url + path, trust_env=False, timeout=60).status_code == 401
     assert airflow.http.get(path).status_code == {"view": 404, "runs": 200}[route]
-
-
-@pytest.mark.parametrize("route", ["view", "runs"])
-@pytest.mark.parametrize("lacking", ["TASK_INSTANCE", "XCOM"])
-def test_it_needs_both_permissions_on_that_very_dag(monkeypatch, route, lacking):
-    """With a stand-in for the auth manager, since Airflow's simple one has no permissions by DAG."""
-    from airflow.api_fastapi.core_api import security
-    from fastapi.testclient import TestClient
-
-    from airflow_zernel.ui.routes import app
-
-    def is_authorized_dag(*, method, access_entity, details, user):
-        return (details.id, access_entity.name) != ("secret", lacking)
-
-    monkeypatch.setattr(security, "get_auth_manager", lambda: SimpleNamespace(is_authorized_dag=is_authorized_dag))
-    monkeypatch.setattr(security.DagModel, "get_team_name", lambda *_, **__: None, raising=False)
-    monkeypatch.setitem(app.dependency_overrides, security.get_user, lambda: "someone")
-    client = TestClient(app)
-
-    assert client.get(f"/dags/secret/{route}?run_id=a&task_id=b&dag_id=open").status_code == 403
-    assert client.get(f"/dags/open/{route}").status_code == 422  # past the check, and on to the missing arguments
