@@ -1,4 +1,4 @@
-"""Redis and an S3 store, from the test bed's programs. They listen on loopback."""
+"""Redis and an S3 store, from the test bed's programs."""
 
 import json
 import secrets
@@ -24,7 +24,8 @@ class ObjectStore:
 
     bucket = "logs"
 
-    def __init__(self, name):
+    def __init__(self, name, address="127.0.0.1"):
+        self._address = address
         self._server, self._folder = Daemon(name), workspace.folder(name)
         self._texts = {}
 
@@ -33,7 +34,7 @@ class ObjectStore:
         names = [f"{server}.{port}" for server in servers for port in ("port", "port.grpc")]
         ports = dict(zip(names, workspace.free_ports(len(names)), strict=True))
         login, password = "airflow", secrets.token_hex(16)
-        extra = {"endpoint_url": f"http://127.0.0.1:{ports['s3.port']}", "region_name": "us-east-1"}
+        extra = {"endpoint_url": f"http://{self._address}:{ports['s3.port']}", "region_name": "us-east-1"}
         connection = {"conn_type": "aws", "login": login, "password": password, "extra": extra}
         (self._folder / "connection.json").write_text(json.dumps(connection))
         user = {"name": login, "credentials": [{"accessKey": login, "secretKey": password}], "actions": ["Admin"]}
@@ -41,7 +42,7 @@ class ObjectStore:
         options = [
             *("-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false", "-master.peers=none"),
             *("-master.volumeSizeLimitMB=256", "-volume.max=32", "-volume.minFreeSpace=0", "-volume.preStopSeconds=0"),
-            *("-s3", "-s3.config=users.json", "-s3.port.iceberg=0"),
+            *("-s3", "-s3.config=users.json", "-s3.port.iceberg=0", f"-s3.ip.bind={self._address}"),
             *(f"-{name}={port}" for name, port in ports.items()),
         ]
         self._server.start(PROGRAMS / "weed", "server", *options, cwd=self._folder)

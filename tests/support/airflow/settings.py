@@ -1,4 +1,4 @@
-"""The stack's configuration: loopback only, quick to react, and patient with an overloaded machine."""
+"""The stack's configuration: quick to react, and patient with an overloaded machine."""
 
 import secrets
 from pathlib import Path
@@ -6,10 +6,10 @@ from pathlib import Path
 from cryptography.fernet import Fernet
 
 
-def common_settings(port, passwords_file):
-    url = f"http://127.0.0.1:{port}"
+def common_settings(address, port, passwords_file):
+    url = f"http://{address}:{port}"
     return {
-        "api": {"host": "127.0.0.1", "port": port, "base_url": url, "workers": 1, "secret_key": secrets.token_hex()},
+        "api": {"host": address, "port": port, "base_url": url, "workers": 1, "secret_key": secrets.token_hex()},
         "api_auth": {"jwt_secret": secrets.token_hex(64)},
         "core": {
             "dag_discovery_safe_mode": False,

@@ -31,9 +31,10 @@ class SplitAirflow(Airflow):
     def __init__(self, prefix, remote_logging=False, fab=False):
         super().__init__(prefix)
         self._fab = fab
-        self.store = services.ObjectStore(f"{prefix}s3") if remote_logging else None
-        self.worker = CeleryWorker(self, "worker")
-        self.services.append(self.worker)
+        self.store = services.ObjectStore(f"{prefix}s3", self.address) if remote_logging else None
+        if "worker" in self.commands:
+            self.worker = CeleryWorker(self, "worker")
+            self.services.append(self.worker)
 
     def disk(self, part):
         """The folder that holds a part's `home` and `airflow`: its HOME and its AIRFLOW_HOME."""
@@ -41,13 +42,6 @@ class SplitAirflow(Airflow):
 
     def add_bed_connection(self, conn_id, **fields):
         self.secrets.add_connection(conn_id, **fields)
-
-    def add_user(self, name, role):
-        """Add a user to the FAB auth manager, and return the password."""
-        password = secrets.token_hex(8)
-        details = ["-u", name, "-f", name, "-l", name, "-e", f"{name}@example.invalid", "-r", role, "-p", password]
-        self.cli("airflow", "users", "create", *details, timeout=300)
-        return password
 
     def log_files(self, folder, prefix):
         files = {}
@@ -69,27 +63,19 @@ class SplitAirflow(Airflow):
                 self.store.stop()
 
     def _start_backing_services(self):
-        sections = super()._start_backing_services()
         worker_port, trigger_port = workspace.free_ports(2)
-        sections |= {
-            "celery": {
-                "broker_url": services.start_redis(f"{self._prefix}redis"),
-                "sync_parallelism": 1,
-                "worker_concurrency": 12,
-                "operation_timeout": 30,
-            },
-            "core": {"executor": "CeleryExecutor", **({"auth_manager": FAB} if self._fab else {})},
-            "logging": {"worker_log_server_port": worker_port, "trigger_log_server_port": trigger_port},
-        }
+        logging = {"worker_log_server_port": worker_port, "trigger_log_server_port": trigger_port}
         if self.store:
             self.store.start()
             folder = f"s3://{self.store.bucket}/airflow"
-            sections["logging"] |= {
-                "remote_logging": True,
-                "remote_base_log_folder": folder,
-                "remote_log_conn_id": "s3",
-            }
-        return sections
+            logging |= {"remote_logging": True, "remote_base_log_folder": folder, "remote_log_conn_id": "s3"}
+        logins = {"core": {"auth_manager": FAB}} if self._fab else {}
+        return [*super()._start_backing_services(), self._start_executor(), {"logging": logging}, logins]
+
+    def _start_executor(self):
+        broker = services.start_redis(f"{self._prefix}redis")
+        celery = {"broker_url": broker, "operation_timeout": 30, "sync_parallelism": 1, "worker_concurrency": 12}
+        return {"core": {"executor": "CeleryExecutor"}, "celery": celery}
 
     def _more_variables(self):
         # Not in the secrets backend, so that its outage costs no logs.
@@ -98,7 +84,10 @@ class SplitAirflow(Airflow):
     def _prepare_database(self):
         super()._prepare_database()
         if self._fab:
-            self.passwords_file.write_text(json.dumps({"admin": self.add_user("admin", "Admin")}))
+            password = secrets.token_hex(8)
+            admin = f"-u admin -f Ad -l Min -e admin@example.invalid -r Admin -p {password}"
+            self.cli("airflow", "users", "create", *admin.split(), timeout=300)
+            self.passwords_file.write_text(json.dumps({"admin": password}))
 
     def _command(self, part):
         disk, dags = self.disk(part), self.dags_folder if part in WITH_DAG_FILES else ""

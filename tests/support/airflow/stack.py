@@ -31,6 +31,7 @@ class Airflow:
     """A deployment on one disk, with LocalExecutor. Each `prefix` has its own database, folders and processes."""
 
     instances: ClassVar = weakref.WeakSet()
+    address = "127.0.0.1"  # Where its servers listen.
     commands = MappingProxyType(
         {
             "api-server": ["api-server"],
@@ -59,9 +60,9 @@ class Airflow:
 
     def start(self, private_home=True, settings=None):
         """`settings` are added to Airflow's configuration, as in `{"core": {"multi_team": True}}`."""
-        common = common_settings(workspace.free_port(), self.passwords_file)
+        common = common_settings(self.address, workspace.free_port(), self.passwords_file)
         variables = {
-            **as_variables(common, self.secrets.settings(), self._start_backing_services(), settings or {}),
+            **as_variables(common, self.secrets.settings(), *self._start_backing_services(), settings or {}),
             **self._more_variables(),
             "AIRFLOW_HOME": str(self.home),
             "AWS_EC2_METADATA_DISABLED": "true",
@@ -181,8 +182,8 @@ class Airflow:
         return sqlalchemy.create_engine(self.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"])
 
     def _start_backing_services(self):
-        """Start what Airflow depends on, and return the settings that lead to it."""
-        return {"database": {"sql_alchemy_conn": database.start(self._prefix)}}
+        """Start what Airflow depends on, and return the layers of settings that lead to it."""
+        return [{"database": {"sql_alchemy_conn": database.start(self._prefix)}}]
 
     def _more_variables(self):
         return {}
