@@ -6,13 +6,16 @@ import hashlib
 import json
 import os
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from airflow.providers.cncf.kubernetes.hooks.kubernetes import KubernetesHook
 from kubernetes import client, config
+from urllib3.exceptions import ProxySchemeUnknown
 
 from airflow_zernel.backends.kubernetes.api.credentials import ApiCredentials
+from airflow_zernel.backends.kubernetes.api.proxies import kubeconfig_proxy
 from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.backends.kubernetes.backend import KubernetesBackend
 from airflow_zernel.backends.kubernetes.training.building.arguments import resolve
@@ -87,9 +90,12 @@ class Cluster(KubernetesHook):
             if field("in_cluster"):  # The stock hook loads this one into the default object only.
                 config.load_incluster_config(configuration)
             # The client that it returns has the default object in older releases, whatever was loaded.
-            with stock.get_conn():
-                configuration.verify_ssl &= str(field("disable_verify_ssl")).lower() != "true"
-                return configuration
+            with suppress(ImportError, ProxySchemeUnknown), stock.get_conn():  # It may not know the kind of proxy.
+                pass
+            configuration.verify_ssl &= str(field("disable_verify_ssl")).lower() != "true"
+            named = kubeconfig_proxy(configuration.host, field("kube_config"), path, field("cluster_context"))
+            configuration.proxy = named or configuration.proxy
+            return configuration
         except Exception as error:
             # A parser's message would quote the kubeconfig, and so perhaps its token.
             why = (

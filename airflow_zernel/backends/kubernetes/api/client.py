@@ -93,10 +93,11 @@ class ApiClient:
         query = {"fieldValidation": "Strict", **({"dryRun": "All"} if dry_run else {})}
         return await self.call("POST", resource.path(namespace), body, query=query)
 
-    async def ensure(self, resource: Resource, namespace: str, body: Object) -> None:
-        """Create the object unless one of its name exists."""
+    async def ensure(self, resource: Resource, namespace: str, body: Object) -> Object | None:
+        """Create the object and return it, unless one of its name exists."""
         with suppress(Conflict):
-            await self.create(resource, namespace, body)
+            return await self.create(resource, namespace, body)
+        return None
 
     async def patch(self, resource: Resource, namespace: str, name: str, changes: Object) -> Object:
         headers = {"Content-Type": "application/merge-patch+json"}
@@ -162,7 +163,17 @@ class ApiClient:
             attempts_left -= 1
             headers = {"User-Agent": "airflow-zernel", **login.headers, **(options.get("headers") or {})}
             settings = {"timeout": REQUEST_TIMEOUT, **login.options, **options, "headers": headers}
-            response = await self._http.request(method, login.server + path, **settings)
+            try:
+                response = await self._http.request(method, login.server + path, **settings)
+            except aiohttp.ClientConnectorCertificateError:
+                self._logins.reject(login)  # The cluster's authority may have been renewed on disk.
+                if not may_log_in:
+                    raise
+                login, may_log_in = await self._logins.current(), False
+                continue
+            except aiohttp.ClientConnectionError:
+                self._logins.doubt(login)
+                raise
             if response.ok:
                 self._has_worked = True
                 return response

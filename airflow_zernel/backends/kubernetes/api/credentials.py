@@ -6,14 +6,15 @@ import asyncio
 import ssl
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
-from requests.utils import should_bypass_proxies
-
+from airflow_zernel.backends.kubernetes.api.proxies import proxy_for
 from airflow_zernel.core.errors import Refused
 
-# How long a token is used before its source is asked whether it has a newer one.
+# How long a token or a certificate is used before its source is asked whether it has a newer one.
 TOKEN_AGE = 60
 
 
@@ -36,18 +37,22 @@ class ApiLogin:
 
 
 class LoginCache:
-    """Keeps the current login, and renews it in a thread when it is old or was rejected."""
+    """Keeps the current login, and renews it in a thread when it is old, was rejected or could not connect."""
 
     def __init__(self, credentials: ApiCredentials) -> None:
         self._credentials = credentials
         self._lock = asyncio.Lock()
         self._configuration: Any = None
+        self._loaded_at = 0.0
         self._login: ApiLogin | None = None
+        self._is_in_doubt = False
+        self._tls: tuple[object, ssl.SSLContext] | None = None  # what it was made from, and the context
 
     async def current(self) -> ApiLogin:
         async with self._lock:
-            if self._login is None or time.monotonic() - self._login.made > TOKEN_AGE:
-                self._login = await asyncio.to_thread(self._renew, self._login)
+            if self._login is None or self._is_in_doubt or time.monotonic() - self._login.made > TOKEN_AGE:
+                self._login = await asyncio.to_thread(self._renew)
+                self._is_in_doubt = False
             return self._login
 
     def reject(self, login: ApiLogin) -> None:
@@ -55,28 +60,49 @@ class LoginCache:
         if login is self._login:
             self._login = None
 
-    def _renew(self, old: ApiLogin | None) -> ApiLogin:
-        if old is None:
-            self._configuration = self._credentials.load()
+    def doubt(self, login: ApiLogin) -> None:
+        """Look for newer certificates. A server that refuses an old one may just close the connection."""
+        self._is_in_doubt |= login is self._login
+
+    def _renew(self) -> ApiLogin:
+        if self._login is None:
+            self._load()
+        elif self._is_in_doubt and time.monotonic() - self._loaded_at > TOKEN_AGE:  # It may run an exec plugin.
+            with suppress(Refused):
+                self._load()
         configuration = self._configuration
         try:
             headers = {each["key"]: each["value"] for each in configuration.auth_settings().values() if each["value"]}
-            # Connections are pooled by TLS context, so it is kept for as long as it works.
-            return ApiLogin(configuration.host, headers, old.options if old else _options(configuration))
+            options: dict[str, Any] = {"proxy": proxy_for(configuration)}
+            if configuration.host.startswith("https"):
+                options.update(ssl=self._tls_context(), server_hostname=configuration.tls_server_name)
         except OSError as error:
             raise Refused(f"A certificate, key or token of the Kubernetes connection cannot be read: {error}") from None
+        return ApiLogin(configuration.host, headers, options)
+
+    def _load(self) -> None:
+        self._loaded_at = time.monotonic()
+        self._configuration = self._credentials.load()
+
+    def _tls_context(self) -> ssl.SSLContext:
+        """Connections are pooled by context, so it is kept until one of its files changes."""
+        configuration = self._configuration
+        try:
+            files = (configuration.ssl_ca_cert, configuration.cert_file, configuration.key_file)
+            source = (configuration.verify_ssl, [Path(name).read_bytes() for name in files if name])
+            if not self._tls or self._tls[0] != source:
+                self._tls = source, _new_tls_context(configuration)
+        except OSError:
+            if not self._tls:  # Otherwise a renewal is half written, and the next look finds it whole.
+                raise
+        return self._tls[1]
 
 
-def _options(configuration: Any) -> dict[str, Any]:
-    options: dict[str, Any] = {}
-    if configuration.proxy and not should_bypass_proxies(configuration.host, configuration.no_proxy or ""):
-        options["proxy"] = configuration.proxy
-    if configuration.host.startswith("https"):
-        context = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Many clusters' own CAs lack extensions that it demands.
-        if not configuration.verify_ssl:
-            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        if configuration.cert_file:
-            context.load_cert_chain(configuration.cert_file, configuration.key_file)
-        options.update(ssl=context, server_hostname=configuration.tls_server_name)
-    return options
+def _new_tls_context(configuration: Any) -> ssl.SSLContext:
+    context = ssl.create_default_context(cafile=configuration.ssl_ca_cert)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Many clusters' own CAs lack extensions that it demands.
+    if not configuration.verify_ssl:
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    if configuration.cert_file:
+        context.load_cert_chain(configuration.cert_file, configuration.key_file)
+    return context
