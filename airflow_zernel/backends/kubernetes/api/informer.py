@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from airflow_zernel.core.errors import Refused, Unreachable, ZernelError
 # The server ends each watch after this long. One that outlasts it in silence has lost its connection.
 WATCH_SECONDS = 120
 SILENCE_MARGIN = 15
+# A watch that stays open this long has worked, even if it had nothing to report before a proxy cut it.
+SOUND_WATCH_SECONDS = 2
 ALL = "all"  # the key of every object, in a query that sorts with `everything`
 MAX_EVENT_BYTES = 16 * 2**20
 
@@ -105,6 +108,7 @@ class Informer:
         self.error: ZernelError | None = None
         self._client, self._query = connect(credentials), query
         self._version: str | None = None
+        self._has_progressed = False  # The last watch reported something, or stayed open.
         self._task: asyncio.Task[None] | None = None
 
     def start(self) -> None:
@@ -129,20 +133,20 @@ class Informer:
             view.note_crash(error or RuntimeError(f"The watch of {self._query.resource} was cancelled unexpectedly."))
 
     async def _run(self) -> None:
-        backoff, has_failed, clock = Backoff(0.2, 10), False, asyncio.get_running_loop().time
+        backoff, has_failed = Backoff(0.2, 10), False
         while True:
-            began = clock()
+            self._has_progressed = False
             try:
                 if self._version is None:
                     await self._list()
                 await self._watch()
                 has_failed = False
             except ZernelError as error:
-                # A connection that breaks is routine. It is an outage when the next one fails too.
-                if not self.is_synced or (has_failed and clock() - began < WATCH_SECONDS):
+                # A connection that breaks is routine. It is an outage when the next one fails without having worked.
+                if not self.is_synced or (has_failed and not self._has_progressed):
                     self._report(error)
                 has_failed = True
-            if not has_failed or clock() - began >= WATCH_SECONDS:
+            if self._has_progressed:
                 backoff.reset()
             await backoff.sleep()
 
@@ -175,11 +179,16 @@ class Informer:
         async with self._client.open("GET", path, params=parameters, timeout=timeout) as response:
             self._version = version
             self._report(None)
-            async for lines in split_lines(response.content.iter_any(), MAX_EVENT_BYTES):
-                for line in lines:
-                    if not self._apply(line):
-                        return
-                await asyncio.sleep(0)
+            opened = time.monotonic()
+            try:
+                async for lines in split_lines(response.content.iter_any(), MAX_EVENT_BYTES):
+                    for line in lines:
+                        if not self._apply(line):
+                            return
+                    await asyncio.sleep(0)
+            finally:
+                has_moved_on = self._version not in (None, version)
+                self._has_progressed = has_moved_on or time.monotonic() - opened >= SOUND_WATCH_SECONDS
 
     def _apply(self, line: bytes) -> bool:
         try:

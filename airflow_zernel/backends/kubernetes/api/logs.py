@@ -31,6 +31,8 @@ MAX_LINE_BYTES = 4 * 2**20
 MIN_IDLE, MAX_IDLE = 15, 960
 # After a line that came alone. A quiet agent gives a status every 30 s, and so keeps its stream.
 SPARSE_IDLE = 45
+# The longest pause after a stream that gave lines. More may follow, and a rotation would take them.
+POLL_SECONDS = 3
 # Once the container has ended, the rest of its log is on disk and comes without a pause.
 IDLE_AT_END = 5
 # How often a kubelet may fail to serve the rest of an ended container's log.
@@ -87,12 +89,11 @@ class LogFollower:
         """Yield each line once, reading no further ahead than the consumer, and stop after the last."""
         failures, backoff = 0, Backoff(0.5, 10)
         while not self._gone:
-            is_last = self._ended.is_set()
+            is_last, began, has_given = self._ended.is_set(), time.monotonic(), False
             try:
                 async with aclosing(self._read(follow=not is_last)) as batches:
                     async for batch in batches:
-                        failures = 0
-                        backoff.reset()
+                        failures, has_given = 0, True
                         yield batch
                 if is_last:
                     return
@@ -107,9 +108,11 @@ class LogFollower:
                     return
             if time.monotonic() - self._grew_at >= self._idle:
                 self._idle = min(self._idle * 4, MAX_IDLE)
-            if not failures:
+            # A kubelet that cannot watch the file ends each stream at once, and is then asked less and less often.
+            if time.monotonic() - began >= MIN_IDLE or (is_last and failures == 1):
                 backoff.reset()
             pause = backoff.next_pause()
+            pause = min(pause, POLL_SECONDS) if has_given else pause
             await (asyncio.sleep(pause) if is_last else wait_at_most(pause, self._ended))
 
     def _report(self, problem: str | None) -> None:
