@@ -8,7 +8,7 @@ from typing import Literal
 from airflow_zernel.core import accounts
 from airflow_zernel.core.diagnosis.causes import CAUSES
 from airflow_zernel.core.diagnosis.rules import diagnose, shows_failure
-from airflow_zernel.core.facts import Snapshot
+from airflow_zernel.core.facts import Fault, Snapshot
 from airflow_zernel.core.record import Diagnosis, Record, Restart, Stop
 
 # How long agents get to pass a failure on over their link, before the backend is asked to stop them.
@@ -72,13 +72,11 @@ def conclude(record: Record, snapshot: Snapshot, now: float) -> Decision:
     return Decision("restart", accounts.next_generation(record, snapshot, restart), diagnosis=diagnosis)
 
 
-def start_timed_out(record: Record, waiting: str | None) -> Diagnosis:
-    limit = record.spec.start_timeout
-    return Diagnosis(
-        cause="timeout",
-        message=f"The ranks had not started within start_timeout ({limit:g} s). {waiting or ''}".strip(),
-        advice="See the log for what the nodes were doing, and raise start_timeout if they only need longer.",
-    )
+def start_timed_out(record: Record, waiting: str | None, obstacle: Fault | None = None) -> Diagnosis:
+    advice = "See the log for what the nodes were doing, and raise start_timeout if they only need longer."
+    why = obstacle or Fault("timeout", waiting or "", advice)
+    message = f"The ranks had not started within start_timeout ({record.spec.start_timeout:g} s). {why.message}"
+    return Diagnosis(cause=why.cause, message=message.strip(), advice=why.advice)
 
 
 def order_stop(record: Record, reason: Diagnosis, now: float) -> Record:
@@ -176,7 +174,7 @@ def _overdue(record: Record, snapshot: Snapshot, now: float) -> Diagnosis | None
             advice="Ask for less, free some capacity, or raise queue_timeout.",
         )
     if record.phase == "starting" and waited >= spec.start_timeout and snapshot.is_starting(spec.start_timeout):
-        return start_timed_out(record, snapshot.waiting)
+        return start_timed_out(record, snapshot.waiting, snapshot.obstacle)
     if record.hosts and not record.started and waited >= spec.start_timeout + record.longest_stop:
         return start_timed_out(record, snapshot.waiting)  # its start failed, and its hosts do not confirm the stop
     return None

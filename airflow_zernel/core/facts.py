@@ -53,6 +53,7 @@ class Snapshot:
     waiting: str | None = None  # what for, in the scheduler's or the network's own words; logged when it changes
     fault: Fault | None = None  # of the job as a whole; ends the generation
     has_room: bool = False  # a job that is not placed yet could be placed now
+    obstacle: Fault | None = None  # an error that the platform keeps retrying; the cause if `start_timeout` passes
 
     @property
     def statuses(self) -> list[Status]:

@@ -70,6 +70,11 @@ class ExplanationSource:
         }
         return Explanations(self._of_job(job, events.values()), await self.fetch_workloads(job), groups)
 
+    async def fetch_evictions(self) -> dict[str, str]:
+        """Return why kubelets have evicted pods, by UID. A pod itself shows that only after its containers' end."""
+        events = await self._list(EVENTS, "", "reason=Evicted,type=Warning")
+        return {dig(each, "involvedObject", "uid"): each.get("message", "") for each in events}
+
     async def fetch_workloads(self, job: Object) -> list[Object]:
         with suppress(ZernelError):
             if workloads := await self._workload_resource(job):

@@ -7,22 +7,17 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from airflow_zernel.backends.kubernetes.api.resources import CONTAINER_LISTS, Object, condition, dig
+from airflow_zernel.backends.kubernetes.common import final_errors
+from airflow_zernel.backends.kubernetes.common.evictions import SHORTAGE, eviction_fault
+from airflow_zernel.backends.kubernetes.common.final_errors import MISSING_OBJECT, MISSING_PROGRAM
 from airflow_zernel.backends.kubernetes.common.names import INPUT_VOLUME, WAIT_FOR_MASTER
 from airflow_zernel.backends.kubernetes.common.pods import container_statuses, last_end, sidecar_names
 from airflow_zernel.core.facts import Fault
 from airflow_zernel.core.spec import Cause
 
-# A registry, a webhook or a cache that is busy. Kubernetes tries again, and `start_timeout` bounds the wait.
-TEMPORARY = re.compile(
-    r"(?i)qps exceeded|too ?many ?requests|rate limit|timeout|timed out|deadline exceeded|connection reset"
-    r"|unexpected eof|context canceled|service unavailable|bad gateway|internal (server )?error|failed to sync"
-    r"|already exists|object has been modified|status unknown for quota"
-)
-PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+PULL_ERRORS = ("ErrImagePull", "ImagePullBackOff", "RegistryUnavailable", *final_errors.PULL_REASONS)
+BACK_OFF = re.compile(r'^Back-off pulling image "[^"]*"(: (ErrImagePull: )?)?')
 START_ERRORS = ("StartError", "ContainerCannotRun")
-MISSING_OBJECT = re.compile(r'(secret|configmap|persistentvolumeclaim) "([^"]+)" not found|non-existent \w+ key')
-# In the words of runc, and of crun.
-MISSING_PROGRAM = re.compile(r"exec: .*(not found|no such file|permission denied)|executable file `.*` not found")
 CREATION_EVENTS = (
     "FailedCreate",
     "FailedCreatePod",
@@ -30,7 +25,9 @@ CREATION_EVENTS = (
     "JobCreationFailed",
     "TrainJobResourcesCreationFailed",
 )
+LOOK_UP_EVENTS = ("FailedMount", "FailedResourceClaimCreation")
 AUTOSCALER_EVENTS = ("TriggeredScaleUp", "NotTriggerScaleUp", "FailedScaleUp", "Nominated")
+RETRIED_ADVICE = "The kubelet was still trying. Fix what it reports, or raise start_timeout if that passes by itself."
 
 
 class SettingNames(NamedTuple):
@@ -42,27 +39,39 @@ class SettingNames(NamedTuple):
 
 def start_fault(pod: Object, events: Sequence[Object], settings: SettingNames, *, is_settled: bool) -> Fault | None:
     """Return why a pod will never start, if that is known. `events` are any of the job's."""
-    name, own = pod["metadata"]["name"], _about(pod, events)
+    own = _about(pod, events)
     for container in container_statuses(pod):
-        waiting = dig(container, "state", "waiting") or {}
-        reason, message = waiting.get("reason"), waiting.get("message", "")
-        if reason in PULL_ERRORS:
-            # While it backs off, an older kubelet gives the registry's answer only in an event.
-            answers = [each["message"] for each in own if each["message"].startswith("Failed to pull image")]
-            answer = message if reason != "ImagePullBackOff" or '": ' in message else next(reversed(answers), None)
-            if answer and not TEMPORARY.search(answer):
-                advice = f"Check the image's name and tag, and {settings.pull_secrets} for a private registry."
-                return Fault("image_pull", f"Pod {name} cannot pull {container['image']}: {answer}", advice)
-        elif reason == "CreateContainerConfigError" and not TEMPORARY.search(message):
-            return _cannot_start(pod, message, settings)
-        elif reason == "CreateContainerError" and MISSING_PROGRAM.search(message):  # CRI-O looks before it starts.
+        reason, message = dig(container, "state", "waiting", "reason"), _waiting_message(container, own)
+        if reason in final_errors.PULL_REASONS or (reason in PULL_ERRORS and final_errors.PULL.search(message)):
+            advice = f"Check the image's name and tag, and {settings.pull_secrets} for a private registry."
+            return _cannot_pull(pod, container, message, advice)
+        if reason == "CreateContainerError" and MISSING_PROGRAM.search(message):  # CRI-O looks before it starts.
             return _missing_program(pod, container["name"], message)
+        is_wrong = MISSING_OBJECT.search(message) or final_errors.CONTAINER_SETTINGS.search(message)
+        if reason in ("CreateContainerConfigError", "CreateContainerError") and is_wrong:
+            return _cannot_start(pod, message, settings)
     for event in own if condition(pod, "PodReadyToStartContainers") is None else ():
         is_ours = f'"{INPUT_VOLUME}"' in event["message"]  # It was made a moment ago, and a kubelet's cache may lag.
-        if event["reason"] == "FailedMount" and MISSING_OBJECT.search(event["message"]) and not is_ours:
+        if event["reason"] in LOOK_UP_EVENTS and MISSING_OBJECT.search(event["message"]) and not is_ours:
             return _cannot_start(pod, event["message"], settings)
     missing_claim = MISSING_OBJECT.search(dig(condition(pod, "PodScheduled", "False"), "message") or "")
     return _cannot_start(pod, f"{missing_claim[0]}.", settings) if missing_claim and is_settled else None
+
+
+def start_obstacle(pods: Sequence[Object], events: Sequence[Object]) -> Fault | None:
+    """Return an error that a kubelet keeps retrying for one of these unstarted pods. It is why a start times out."""
+    for pod in (pod for pod in pods if pod["spec"].get("nodeName")):
+        name, own = pod["metadata"]["name"], _about(pod, events)
+        for container in container_statuses(pod):
+            reason, message = dig(container, "state", "waiting", "reason") or "", _waiting_message(container, own)
+            if reason in PULL_ERRORS:
+                advice = "Check the registry's name, and that it is up and the nodes can reach it."
+                return _cannot_pull(pod, container, message, advice)
+            if reason.endswith("Error"):
+                return Fault("timeout", f"Container {container['name']} of pod {name}: {message}", RETRIED_ADVICE)
+        if own and own[-1].get("type") == "Warning" and own[-1]["reason"] != "FailedScheduling":
+            return Fault("timeout", f"Pod {name}: {own[-1]['message']}", RETRIED_ADVICE)
+    return None
 
 
 def creation_problem(events: Sequence[Object]) -> str | None:
@@ -80,7 +89,7 @@ def creation_fault(events: Sequence[Object], settings: SettingNames) -> Fault | 
     if is_over_quota(events):
         advice = "Request fewer resources, or ask for a larger ResourceQuota. To wait for room, use a queue."
         return Fault("unschedulable", f"The job's pods cannot be created: {problem}", advice)
-    if re.search(r"is forbidden|is invalid|denied the request", problem) and not TEMPORARY.search(problem):
+    if final_errors.POD_CREATION.search(problem):
         advice = f"Change {settings.pod} so that the pods follow the namespace's rules."
         return Fault("bad_spec", f"The job's pods cannot be created: {problem}", advice)
     return None
@@ -94,11 +103,11 @@ def scheduling_problem(pod: Object, events: Sequence[Object]) -> str | None:
 
 def start_problems(pod: Object, events: Sequence[Object]) -> Iterator[str]:
     """Yield what delays a pod that has its node, the most telling first."""
-    name = pod["metadata"]["name"]
+    name, own = pod["metadata"]["name"], _about(pod, events)
     for container in container_statuses(pod):
-        if message := dig(container, "state", "waiting", "message"):
+        if message := _waiting_message(container, own):
             yield f"Container {container['name']} of pod {name}: {message}"
-    for event in reversed(_about(pod, events)[-1:]):
+    for event in own[-1:]:
         if event.get("type") == "Warning" or event["reason"] == "Pulling":
             yield f"Pod {name}: {event['message']}"
     for container in dig(pod, "status", "initContainerStatuses") or ():
@@ -112,11 +121,13 @@ def disruption(pod: Object) -> Fault | None:
     reason, message = status.get("reason", ""), status.get("message", "")
     if reason == "DeadlineExceeded":
         return Fault("timeout", f"Pod {name} ran past its activeDeadlineSeconds.")
-    if reason == "Evicted" and re.search(r"exceeds the (total )?limit|exceeded its local", message):
-        return Fault("disk_full", f"Pod {name} was evicted: {message}", "Write large files to a volume.")
+    if reason == "Evicted":
+        return eviction_fault(name, message)
     if reason == "UnexpectedAdmissionError":
         return Fault("hardware", f"The node rejected pod {name}: {message}", "Check the node's devices.")
     if target := condition(pod, "DisruptionTarget"):
+        if SHORTAGE.search(target.get("message", "")):
+            return eviction_fault(name, target["message"])
         return Fault("preempted", f"Pod {name} was evicted ({target.get('reason')}): {target.get('message', '')}")
     if reason and status.get("phase") == "Failed":
         return Fault("preempted", f"The node ended pod {name} ({reason}): {message}")
@@ -174,11 +185,30 @@ def _unstartable(pod: str, message: str) -> Fault:
 
 
 def _about(pod: Object, events: Sequence[Object]) -> list[Object]:
-    return [each for each in events if dig(each, "involvedObject", "uid") == pod["metadata"]["uid"]]
+    """Return a pod's events, less the one that follows each failure to set up its network and would hide that."""
+    own = (each for each in events if dig(each, "involvedObject", "uid") == pod["metadata"]["uid"])
+    return [each for each in own if each["reason"] != "SandboxChanged"]
+
+
+def _waiting_message(container: Object, events: Sequence[Object]) -> str:
+    """Return why a container waits. Between two pulls, that is why the last one failed."""
+    message: str = dig(container, "state", "waiting", "message") or ""
+    if not BACK_OFF.match(message):
+        return message
+    # While it backs off, an older kubelet gives the registry's answer only in an event.
+    said = f'Failed to pull image "{container["image"]}": '
+    answers = (each["message"].removeprefix(said) for each in reversed(events) if each["message"].startswith(said))
+    return BACK_OFF.sub("", message) or next(answers, message)
+
+
+def _cannot_pull(pod: Object, container: Object, why: str, advice: str) -> Fault:
+    return Fault("image_pull", f"Pod {pod['metadata']['name']} cannot pull {container['image']}: {why}", advice)
 
 
 def _cannot_start(pod: Object, why: str, settings: SettingNames) -> Fault:
     advice = f"Create it in the namespace {pod['metadata']['namespace']}, or fix its name."
     if "runAsNonRoot" in why:
         advice = f"Set runAsUser in {settings.pod}, or use an image with a numeric USER."
+    elif not MISSING_OBJECT.search(why):
+        advice = f"Fix that in {settings.pod}."
     return Fault("bad_spec", f"Pod {pod['metadata']['name']} cannot start: {why}", advice)

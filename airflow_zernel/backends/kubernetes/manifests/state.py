@@ -46,7 +46,8 @@ class ManifestState:
         if self.is_running and not any(node.status for node in nodes):
             nodes = (*nodes, Node(self._unused_index, "starting", status=self._status(state)))
         fault = self._overdue() or self._start_fault()
-        return Snapshot(nodes or (Node(0, "queued"),), None if fault else self._wait_reason(), fault)
+        waiting = None if fault else self._wait_reason()
+        return Snapshot(nodes or (Node(0, "queued"),), waiting, fault, obstacle=self._obstacle)
 
     def deleted(self) -> Snapshot:
         nodes = tuple(self._node(each, "stopped" if each.is_over else "stopping") for each in self.pods)
@@ -89,12 +90,30 @@ class ManifestState:
     @property
     def next_limit(self) -> float | None:
         """The time of the next limit that we enforce, since no agent does."""
-        spec = self.job.record.spec
         if self.is_running:
-            began = [at for each in self.pods if not each.gone and (at := each.began)]
-            return min(began) + spec.run_timeout if began and spec.run_timeout else None
+            return min(filter(None, (self._run_limit, self._later_start_limit)), default=None)
         created = unix_time(dig(self.found, "metadata", "creationTimestamp"))
-        return created + spec.start_timeout if created and self._is_ignored else None
+        return created + self.job.record.spec.start_timeout if created and self._is_ignored else None
+
+    @property
+    def _run_limit(self) -> float | None:
+        began, limit = (
+            [at for each in self.pods if not each.gone and (at := each.began)],
+            self.job.record.spec.run_timeout,
+        )
+        return min(began) + limit if began and limit else None
+
+    @property
+    def _later_start_limit(self) -> float | None:
+        """The core limits only the first start. This is for a job whose later pods are all that is left, and stuck."""
+        if not self._obstacle or any(each.presence == "up" for each in self._live):
+            return None
+        placed = max(filter(None, (each.placed for each in self._live)), default=None)
+        return placed and placed + self.job.record.spec.start_timeout
+
+    @cached_property
+    def _obstacle(self) -> Fault | None:
+        return pod_faults.start_obstacle(self.unstarted, self.explanations.events)
 
     @property
     def _unused_index(self) -> int:
@@ -166,6 +185,9 @@ class ManifestState:
         spec, limit = self.job.record.spec, self.next_limit
         if not limit or self.now < limit:
             return None
+        if self._obstacle and limit == self._later_start_limit:
+            late = f"The job's next pods had not started within start_timeout ({spec.start_timeout:g} s)."
+            return replace(self._obstacle, message=f"{late} {self._obstacle.message}")
         if self.is_running:
             return Fault("timeout", f"The job ran for longer than run_timeout ({spec.run_timeout:g} s).")
         why = pod_faults.creation_problem(self.explanations.events) or "Is its controller running?"

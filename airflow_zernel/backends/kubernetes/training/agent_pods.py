@@ -9,6 +9,7 @@ from typing import cast
 from airflow_zernel.agent.protocol import ENDED, Status
 from airflow_zernel.backends.kubernetes.api.resources import Object, condition, dig, is_deleted
 from airflow_zernel.backends.kubernetes.common import pod_faults
+from airflow_zernel.backends.kubernetes.common.evictions import eviction_fault
 from airflow_zernel.backends.kubernetes.common.pods import is_alive
 from airflow_zernel.backends.kubernetes.training.output import AgentOutput
 from airflow_zernel.core.facts import Fault, Presence
@@ -22,6 +23,7 @@ class AgentPod:
         self.output = AgentOutput(stream_name(node, pod), node, position)
         self._ended: Object | None = None
         self.started = self.restarted = False
+        self.eviction: str | None = None  # the kubelet's reason, from an event
         self.update(pod, gone=False)
 
     def update(self, pod: Object, *, gone: bool) -> None:
@@ -99,6 +101,8 @@ class AgentPod:
         """What ended the pod. A plain deletion is left out, since its meaning depends on the rest of the job."""
         if self.state == "succeeded":
             return None
+        if self.eviction:
+            return eviction_fault(self.name, self.eviction)
         if fault := pod_faults.disruption(self.pod):
             return fault
         if self.is_deleted or not (self._ended and self.output.is_read):

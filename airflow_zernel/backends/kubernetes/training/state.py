@@ -40,7 +40,8 @@ class TrainingState:
             return Snapshot(nodes, fault=self._deletion_fault())
         is_waiting = any(node.presence in ("queued", "starting") and not node.status for node in nodes)
         fault = self._suspension_fault() or (self._start_fault() if is_waiting else None)
-        return Snapshot(nodes, self._wait_reason() if is_waiting and not fault else None, fault)
+        obstacle = pod_faults.start_obstacle(self.unstarted, self.explanations.events)
+        return Snapshot(nodes, self._wait_reason() if is_waiting and not fault else None, fault, obstacle=obstacle)
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

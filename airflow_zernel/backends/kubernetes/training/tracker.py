@@ -81,6 +81,7 @@ class TrainingTracker(Tracker):
             self._wakeup.look_again(RECHECK_SECONDS / 4)
             return None
         await self._handle_suspension()
+        await self._explain_signals()
         state = self._state()
         is_waiting = any(node.presence in ("queued", "starting") for node in state.nodes)
         found = await self._explain(is_waiting=is_waiting, unstarted=state.unstarted, lacks_pods=bool(state.absent))
@@ -164,6 +165,16 @@ class TrainingTracker(Tracker):
             self._agents = {uid: agent for uid, agent in self._agents.items() if not agent.is_deleted}
         elif self._evicted_workloads is None:  # Ask at once, since the job is about to be deleted.
             self._evicted_workloads = await self._explanation_source.fetch_workloads(job)
+
+    async def _explain_signals(self) -> None:
+        """An agent reports a kubelet's SIGTERM before its pod shows the eviction, which may be no preemption."""
+        agents = self._agents.items()
+        if signalled := [
+            (uid, each) for uid, each in agents if each.is_signalled and not (each.is_deleted or each.fault)
+        ]:
+            evictions = await self._explanation_source.fetch_evictions()
+            for uid, agent in signalled:
+                agent.eviction = evictions.get(uid)
 
     def _update_pod(self, pod: Object, *, gone: bool) -> None:
         uid, node, container = pod["metadata"]["uid"], self._builder.node_of(pod), self._builder.container

@@ -13,7 +13,7 @@ from tests.support.waiting import wait_until
 from tests.support.workspace import CHECKOUT
 
 CANNOT_START = {
-    "image": ({"image": "testbed.invalid/no-such:1"}, {}, "image_pull", "cannot pull testbed.invalid/no-such:1"),
+    "image": ({"image": "testbed.invalid/Capitals:1"}, {}, "image_pull", "cannot pull testbed.invalid/Capitals:1"),
     "secret-in-env": ({"secrets": {"KEY": "k8s:hub/token"}}, {}, "bad_spec", 'secret "hub" not found'),
     "secret-as-volume": ({}, {"volumes": {"/keys": "secret:keys"}}, "bad_spec", 'secret "keys" not found'),
     "claim": ({}, {"volumes": {"/data": "pvc:data"}}, "bad_spec", 'persistentvolumeclaim "data" not found'),
