@@ -99,7 +99,7 @@ def kubernetes(
     cpu: float | Values | None = None,
     memory: float | Values | None = None,
     shm: float | Templated | None = None,
-    gpu_resource: Templated | None = None,
+    gpu_resource: Literal[False] | Templated | None = None,
     extra_resources: Values | None = None,
     volumes: Values | None = None,
     env_from: Sequence[Mapping[str, Any] | V1EnvFromSource | Templated] | Templated | None = None,
@@ -129,7 +129,8 @@ def kubernetes(
     :param cpu: CPUs for each node, as both request and limit, or `{"request": ..., "limit": ...}`.
     :param memory: Memory for each node, such as `"64Gi"`, in the same forms as `cpu`.
     :param shm: The size of `/dev/shm`, which counts as the pod's memory. By default it is as large as `memory` allows.
-    :param gpu_resource: The resource that `gpus_per_node` counts, by default `"nvidia.com/gpu"`.
+    :param gpu_resource: The resource that `gpus_per_node` counts, by default `"nvidia.com/gpu"`. With `False` none is
+        requested, for pods that get their GPUs through a ResourceClaim.
     :param extra_resources: More resources for each node, such as `{"rdma/ib": 1}`.
     :param volumes: What to mount at each path: `"pvc:NAME"`, `"host:/PATH"`, `"configmap:NAME"`, `"secret:NAME"`,
         `"gcs:BUCKET"`, or a dict of the fields of a volume and its mount.
@@ -146,8 +147,8 @@ def kubernetes(
         LABEL}` or `{"preferred": LABEL}`.
     :param network: A preset for a cloud's fast network, or `{"preset": ..., "networks": [...], "image": ...}`.
     :param profile: The name of a kjob `ApplicationProfile` to start from.
-    :param labels: Labels for the job object and its pods.
-    :param annotations: Annotations for the job object and its pods.
+    :param labels: Labels for the job object, its pods and every other object that the task creates.
+    :param annotations: Annotations for the job object and its pods. The other objects get the descriptive ones.
     :param lost_after: How long a node may be silent before its peers stop, by default 120 seconds.
     :param pod_template: Anything else that the pods need: a pod as a dict, a `V1Pod`, YAML text or a file.
     """

@@ -57,6 +57,28 @@ def test_other_gpus_are_requested_and_tolerated(resource, taint):
     assert template["spec"]["tolerations"][0]["key"] == taint
 
 
+@pytest.mark.parametrize(
+    ("options", "defaults"),
+    [
+        ({"gpu_resource": False}, {"gpu_resource": "amd.com/gpu"}),
+        ({"gpu_resource": "False"}, {}),
+        ({}, {"gpu_resource": False}),
+    ],
+    ids=["argument", "rendered", "connection"],
+)
+def test_gpus_can_be_counted_without_being_requested(options, defaults):
+    template = pod(options, defaults=defaults, gpus_per_node=2)
+
+    assert "resources" not in main(template)
+    assert template["spec"]["tolerations"][0]["key"] == "nvidia.com/gpu"
+
+
+@pytest.mark.parametrize("value", [True, "True", 0, "", "two words"])
+def test_a_gpu_resource_that_is_neither_a_name_nor_false_is_refused(value):
+    with pytest.raises(BadSpec, match=r"gpu_resource: should be a resource such as 'amd\.com/gpu', or False"):
+        draft({"gpu_resource": value})
+
+
 def test_two_mounts_of_one_claim_share_a_volume():
     data = {"persistentVolumeClaim": {"claimName": "data"}, "subPath": "2030", "readOnly": True}
     shared = {"hostPath": {"path": "/fs"}, "mountPropagation": "HostToContainer"}

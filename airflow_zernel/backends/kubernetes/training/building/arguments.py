@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, PlainValidator, model_validator
 
 from airflow_zernel.backends.kubernetes.api.resources import Object
 from airflow_zernel.backends.kubernetes.common.names import DNS_NAME, LABEL_WORD, OBJECT_NAME, PREFIX
@@ -20,6 +20,7 @@ from airflow_zernel.core.model import Model, Name, Seconds, Text, matching
 
 # A task adds to the connection's defaults for these, entry by entry. For all others, its value replaces the default.
 ADDED_TO_DEFAULTS = ("annotations", "extra_resources", "labels", "node_selector", "volumes")
+KEY = f"({DNS_NAME}/)?{LABEL_WORD}"
 
 
 def _short_for(expand: Callable[[Any], Any]) -> BeforeValidator:
@@ -43,6 +44,15 @@ def _env_source(text: Any) -> Object:
     return {"secretRef" if kind == "secret" else "configMapRef": {"name": name}}
 
 
+def _gpu_resource(value: Any) -> str | Literal[False]:
+    word = str(value).lower()  # A template renders a bool as text.
+    if word == "false":
+        return False
+    if word == "true" or not (isinstance(value, str) and re.fullmatch(KEY, value)):
+        raise ValueError("should be a resource such as 'amd.com/gpu', or False to request none")
+    return value
+
+
 def _not_ours(key: str) -> str:
     if key.startswith(PREFIX):
         raise ValueError(f"should not start with {PREFIX}, which the provider uses to find its objects")
@@ -56,7 +66,7 @@ def _at_least_a_megabyte(quantity: str) -> str:
 
 
 ObjectName = Annotated[Name, OBJECT_NAME]
-Key = Annotated[str, matching(f"({DNS_NAME}/)?{LABEL_WORD}", "should be a key such as 'team' or 'example.com/team'")]
+Key = Annotated[str, matching(KEY, "should be a key such as 'team' or 'example.com/team'")]
 OwnKey = Annotated[Key, AfterValidator(_not_ours)]
 Value = Annotated[Text, BeforeValidator(_as_flag)]
 LabelValue = Annotated[Value, matching(f"({LABEL_WORD})?", "should be at most 63 letters, digits, '-', '_' and '.'")]
@@ -130,7 +140,7 @@ class TargetArguments(Model):
     cpu: Annotated[_Cpu, Both] | None = None
     memory: Annotated[_Memory, Both] | None = None
     shm: Size | None = None
-    gpu_resource: Key | None = None
+    gpu_resource: Annotated[str | Literal[False], PlainValidator(_gpu_resource)] | None = None
     extra_resources: dict[Key, Quantity] | None = None
     volumes: dict[MountPath, Annotated[Object, BeforeValidator(parse_volume)]] | None = None
     env_from: Annotated[list[Annotated[Object, _short_for(_env_source)]], AsList] | None = None

@@ -9,11 +9,15 @@ from typing import Any
 from airflow_zernel.backends.kubernetes.api.resources import CONTAINER_LISTS, Object
 
 # An item with the same key replaces the earlier one whole: half of one volume and half of another is neither.
-REPLACED_BY = {"env": "name", "volumes": "name", "imagePullSecrets": "name", "volumeMounts": "mountPath"}
+REPLACED_BY = {
+    **dict.fromkeys(("env", "volumes", "imagePullSecrets", "resourceClaims"), "name"),
+    "volumeMounts": "mountPath",
+}
 NODE_RULES: tuple[str, ...] = ("matchExpressions", "matchFields")
 ADDED_UP = (
     "tolerations",
     "envFrom",
+    "claims",
     "preferredDuringSchedulingIgnoredDuringExecution",
     "requiredDuringSchedulingIgnoredDuringExecution",  # a list only in affinities for other pods, where all must hold
 )

@@ -15,6 +15,8 @@ from airflow_zernel.backends.kubernetes.common.names import OBJECT_NAME
 from airflow_zernel.core import defaults
 from airflow_zernel.core.model import Model
 
+NVIDIA_GPU = "nvidia.com/gpu"
+
 
 class Amount(Model):
     """How much CPU or memory each node asks for."""
@@ -61,7 +63,7 @@ class TargetOptions(Model):
     cpu: Amount | None = None
     memory: Amount | None = None
     shm: str | None = None
-    gpu_resource: str = "nvidia.com/gpu"
+    gpu_resource: str | Literal[False] = NVIDIA_GPU  # False: the pod gets its GPUs in another way
     extra_resources: dict[str, str] = Field(default_factory=dict)
     volumes: dict[str, Object] = Field(default_factory=dict)
     env_from: list[Object] = Field(default_factory=list)
@@ -87,4 +89,5 @@ class TargetOptions(Model):
 
     def as_target(self) -> dict[str, Any]:
         """Return the stored form. Defaults are written out, so that a running job keeps them through an upgrade."""
-        return {key: value for key, value in self.model_dump(mode="json", exclude_none=True).items() if value}
+        stored = self.model_dump(mode="json", exclude_none=True)
+        return {key: value for key, value in stored.items() if value or value is False}

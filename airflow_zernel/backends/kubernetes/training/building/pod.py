@@ -16,8 +16,9 @@ from airflow_zernel.agent.plan import Plan
 from airflow_zernel.backends.kubernetes.api.resources import CONTAINER_LISTS, Object, dig
 from airflow_zernel.backends.kubernetes.common import names
 from airflow_zernel.backends.kubernetes.training import shipping
+from airflow_zernel.backends.kubernetes.training.building import autoscalers
 from airflow_zernel.backends.kubernetes.training.building.merge import merge, merge_all
-from airflow_zernel.backends.kubernetes.training.building.options import Amount, TargetOptions
+from airflow_zernel.backends.kubernetes.training.building.options import NVIDIA_GPU, Amount, TargetOptions
 from airflow_zernel.backends.kubernetes.training.building.presets import GCS_FUSE_ANNOTATIONS, PRESETS, network_layer
 from airflow_zernel.backends.kubernetes.training.building.template import MAIN
 from airflow_zernel.backends.kubernetes.training.building.volumes import GCS_DRIVER, share_claims, split_volume
@@ -31,7 +32,6 @@ GRACE_MARGIN = 15
 DEADLINE_MARGIN = 120
 NO_RESTARTS = "no restarts"
 ISTIO = "sidecar.istio.io/inject"
-NO_EVICTION = {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"}
 
 
 class Layer(NamedTuple):
@@ -42,15 +42,15 @@ class Layer(NamedTuple):
     is_default: bool = False  # We chose it, so a kind that cannot express it leaves it out.
 
 
-def layers(options: TargetOptions, record: Record, chunks: Sequence[str]) -> list[Layer]:
-    """Return the pod's layers, lowest first."""
+def layers(options: TargetOptions, record: Record, chunks: Sequence[str], base: Object | None = None) -> list[Layer]:
+    """Return the pod's layers, lowest first. `base` is the pod that the cluster will lay them over, if any."""
     template = [Layer("pod_template", options.pod_template)]
     network = [Layer("network", network_layer(options.network))] if options.network else []
     chosen = [*network, *template, *(Layer(name, pod) for name, pod in _arguments(options, record))]
     merged = merge_all(layer.pod for layer in chosen)
     has_bucket = any(dig(volume, "csi", "driver") == GCS_DRIVER for volume in dig(merged, "spec", "volumes") or ())
     fuse = [Layer("volumes", {"metadata": {"annotations": GCS_FUSE_ANNOTATIONS}})] if has_bucket else []
-    defaults = _defaults(options, record, merged)
+    defaults = _defaults(options, record, merged, base or {})
     return [*(Layer(name, pod, True) for name, pod in defaults), *fuse, *chosen, *_agent(options, record, chunks)]
 
 
@@ -98,15 +98,17 @@ def security(pod: Object, field: str) -> Any:
     return dig(pod, "spec", "securityContext", field) if own is None else own
 
 
-def _defaults(options: TargetOptions, record: Record, chosen: Object) -> Iterator[tuple[str, Object]]:
+def _defaults(options: TargetOptions, record: Record, chosen: Object, base: Object) -> Iterator[tuple[str, Object]]:
     spec, metadata = record.spec, chosen.get("metadata", {})
     yield "/dev/shm in memory", _mount("/dev/shm", {"name": "zernel-shm", "emptyDir": {"medium": "Memory"}})
-    yield "opting out of the autoscaler's evictions", {"metadata": {"annotations": NO_EVICTION}}
+    if opt_outs := autoscalers.opt_outs(merge(base, chosen)):
+        yield "opting out of the autoscaler's evictions", {"metadata": {"annotations": opt_outs}}
     if ISTIO not in {**metadata.get("labels", {}), **metadata.get("annotations", {})}:
         yield "opting out of Istio", {"metadata": {"labels": {ISTIO: "false"}, "annotations": {ISTIO: "false"}}}
     if spec.gpus_per_node:
+        resource = options.gpu_resource or NVIDIA_GPU
         # Nodes with MIG slices carry the taint of whole GPUs.
-        key = "nvidia.com/gpu" if options.gpu_resource.startswith("nvidia.com/") else options.gpu_resource
+        key = NVIDIA_GPU if resource.startswith("nvidia.com/") else resource
         yield "the GPU toleration", _spec(tolerations=[{"key": key, "operator": "Exists", "effect": "NoSchedule"}])
     if record.avoid:
         elsewhere = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in record.avoid]
@@ -143,10 +145,11 @@ def _pod_deadline(record: Record) -> int | None:
 def _arguments(options: TargetOptions, record: Record) -> Iterator[tuple[str, Object]]:
     spec = record.spec
     shm = {"name": "zernel-shm", "emptyDir": {"medium": "Memory", "sizeLimit": options.shm}}
+    gpus = {options.gpu_resource: str(spec.gpus_per_node)} if options.gpu_resource and spec.gpus_per_node else {}
     pull_secrets = [{"name": name} for name in options.image_pull_secrets]
     given: dict[str, Any] = {
         "image": spec.image and _main(image=spec.image),
-        "gpus_per_node": spec.gpus_per_node and _devices({options.gpu_resource: str(spec.gpus_per_node)}),
+        "gpus_per_node": gpus and _devices(gpus),
         "cpu": options.cpu and _amount("cpu", options.cpu),
         "memory": options.memory and _amount("memory", options.memory),
         "extra_resources": options.extra_resources and _devices(options.extra_resources),

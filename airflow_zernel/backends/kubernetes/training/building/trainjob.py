@@ -114,7 +114,8 @@ class TrainJobBuilder(JobBuilder):
     def job(self, chunks: Sequence[str], log: Log) -> Object:
         options, runtime = self.options, self.options.runtime
         assert runtime
-        stack = [kept for layer in pod.layers(options, self.record, chunks) if (kept := self._allowed(layer, log))]
+        layers = pod.layers(options, self.record, chunks, self._node_pod)
+        stack = [kept for layer in layers if (kept := self._allowed(layer, log))]
         template = pod.flatten([self._kept_from_runtime(merge_all(layer.pod for layer in stack)), *stack], NODE)
         main = template["spec"]["containers"][0]
         trainer = {name: main.pop(field) for field, name in TRAINER_FIELDS.items() if field in main}
@@ -244,8 +245,12 @@ class TrainJobBuilder(JobBuilder):
         return dig(self._runtime, "spec", "template", "spec", *keys)
 
     def _of_node(self, field: str) -> Any:
+        return dig(self._node_pod, "spec", field)
+
+    @property
+    def _node_pod(self) -> Object:
         node = next((each for each in self._of_jobset("replicatedJobs") or () if each["name"] == NODE), None)
-        return dig(node, "template", "spec", "template", "spec", field)
+        return dig(node, "template", "spec", "template") or {}
 
 
 def detect_schema(openapi: bytes) -> TrainJobSchema:
