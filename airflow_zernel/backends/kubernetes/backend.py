@@ -39,6 +39,7 @@ class KubernetesBackend:
         self._training = TrainingStrategy(self.namespace)
         self._manifests = ManifestStrategy(self.namespace, companions)
         self._client: ApiClient | None = None
+        self._records: ConfigMapRecordStore | None = None
 
     @property
     def target(self) -> dict[str, Any]:
@@ -56,18 +57,21 @@ class KubernetesBackend:
 
     @property
     def records(self) -> ConfigMapRecordStore:
-        return ConfigMapRecordStore(self.client, self.namespace)
+        if self._records is None:
+            self._records = ConfigMapRecordStore(self.client, self.namespace)
+        return self._records
 
     def plan(self, record: Record) -> str:
         return self._strategy(record).plan(record)
 
     async def check(self, record: Record, log: Log) -> None:
-        await self._strategy(record).check(self.client, record, log)
+        async with self.records.making_room(record):
+            await self._strategy(record).check(self.client, record, log)
 
     async def stage(self, record: Record, bundle: Bundle | None, log: Log) -> None:
-        await self.records.prune(record.task.deployment)
         if owner := await self.records.owner(record):
-            await self._strategy(record).stage(self.client, record, owner, bundle, log)
+            async with self.records.making_room(record):
+                await self._strategy(record).stage(self.client, record, owner, bundle, log)
             await self._stop_if_over(record)
 
     async def place(self, record: Record) -> list[str] | None:
@@ -75,7 +79,8 @@ class KubernetesBackend:
 
     async def start(self, record: Record, secrets: Mapping[str, str], token: str) -> None:
         if owner := await self.records.owner(record):
-            await self._strategy(record).start(self.client, record, owner, secrets, token)
+            async with self.records.making_room(record):
+                await self._strategy(record).start(self.client, record, owner, secrets, token)
             await self._stop_if_over(record)
 
     async def snapshot(self, record: Record, *, with_progress: bool = False) -> Snapshot:
@@ -96,7 +101,7 @@ class KubernetesBackend:
         await self._strategy(record).remove(self.client, record, keep_code=keep_code)
 
     async def close(self) -> None:
-        client, self._client = self._client, None
+        client, self._client, self._records = self._client, None, None
         if client:
             await disconnect(client)
 

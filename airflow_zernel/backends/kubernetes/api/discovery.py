@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Iterable
 from contextlib import suppress
 
-from airflow_zernel.backends.kubernetes.api.client import GRANT_ADVICE, ApiClient, Forbidden, NotFound
+from airflow_zernel.backends.kubernetes.api.client import GRANT_ADVICE, ApiClient, NotFound, Rejected
 from airflow_zernel.backends.kubernetes.api.resources import ACCESS_REVIEWS, Resource
 from airflow_zernel.core.errors import Refused
 
@@ -32,7 +32,7 @@ async def require_permissions(client: ApiClient, namespace: str, needs: Iterable
         plural, _, subresource = resource.plural.partition("/")
         asked = {"namespace": namespace, "verb": verb, "group": resource.group, "resource": plural}
         review = ACCESS_REVIEWS.new({}, spec={"resourceAttributes": {**asked, "subresource": subresource}})
-        with suppress(Forbidden):
+        with suppress(Rejected):  # A policy for all objects may deny the review too.
             if not (await client.create(ACCESS_REVIEWS, namespace, review))["status"]["allowed"]:
                 return f"{verb} {resource}"
         return None

@@ -26,6 +26,10 @@ UNFOLLOWED_CONTAINERS = ("init-pytorch", WAIT_FOR_MASTER)
 DNS_NAME = r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?"
 OBJECT_NAME = matching(DNS_NAME, "should be a Kubernetes name: lower-case letters, digits, '-' and '.'")
 LABEL_WORD = r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
+# Keys that are meant for the job and its pods alone: those of queues, and annotations that tell a controller to act.
+QUEUE_KEY = re.compile(r"([^/]+\.)?(kueue\.x-k8s\.io|volcano\.sh|scheduling\.(x-)?k8s\.io|kai\.scheduler|runai)/")
+INSTRUCTION_KEY = re.compile(r"([^/]+\.)?(kubernetes\.io|k8s\.io|prometheus\.io|istio\.io|helm\.sh|gke-gcsfuse)/")
+MAX_COPIED_ANNOTATION = 1024  # The record is written often.
 _GENERATION_IN_NAME = re.compile(r".*-([0-9a-f]{16}-\d+)(?:-|$)")
 
 
@@ -51,6 +55,28 @@ def generation_metadata(record: Record) -> Object:
     metadata = job_metadata(record)
     metadata["labels"][GENERATION] = str(record.generation)
     return metadata
+
+
+def side_metadata(record: Record, name: str, ours: Object) -> Object:
+    """Return the metadata of an object that we create beside the job: `ours`, over what the user gave the job.
+
+    A cluster's policy may require the user's labels on every object.
+    """
+    manifest = record.spec.manifest
+    given = manifest.job["metadata"] if manifest else record.target
+    labels = {key: value for key, value in _entries(given, "labels") if not QUEUE_KEY.match(key)}
+    annotations = {
+        key: value
+        for key, value in _entries(given, "annotations")
+        if not (QUEUE_KEY.match(key) or INSTRUCTION_KEY.match(key)) and len(value) <= MAX_COPIED_ANNOTATION
+    }
+    return {"name": name, "labels": labels | ours["labels"], "annotations": annotations | ours["annotations"]}
+
+
+def _entries(metadata: Object, field: str) -> list[tuple[str, str]]:
+    """A manifest may have anything there. The API server says what is wrong with it when the job is created."""
+    entries = metadata[field].items() if isinstance(metadata.get(field), dict) else ()
+    return [(key, value) for key, value in entries if isinstance(value, str) and not key.startswith(PREFIX)]
 
 
 def generation_key(name: str) -> str | None:

@@ -11,15 +11,28 @@ from airflow_zernel.backends.kubernetes.api.resources import (
     condition,
     dig,
 )
+from airflow_zernel.core.errors import BadSpec
 
 KUEUE = "kueue.x-k8s.io"
 KUEUE_QUEUE = f"{KUEUE}/queue-name"
 KUEUE_PRIORITY = f"{KUEUE}/priority-class"
 KUEUE_JOB_UID = f"{KUEUE}/job-uid"
+MULTI_KUEUE = f"{KUEUE}/multikueue"
 
 
 def is_suspended(job: Object | None) -> bool:
     return bool(dig(job, "spec", "suspend") or dig(job, "spec", "runPolicy", "suspend"))
+
+
+def require_local(job: Object | None) -> None:
+    """Refuse a job, as the cluster has admitted it, whose pods would run on another cluster."""
+    if job and MULTI_KUEUE in (dig(job, "spec", "managedBy"), dig(job, "spec", "runPolicy", "managedBy")):
+        queue = dig(job, "metadata", "labels", KUEUE_QUEUE)
+        raise BadSpec(
+            f"MultiKueue is not supported, and {f'the queue {queue}' if queue else 'managedBy'} hands the "
+            f"{job['kind']} to it. Its pods would run on another cluster, without the task's ConfigMaps and Secrets, "
+            "and out of Airflow's sight. Use a queue without MultiKueue, or a connection to a worker cluster."
+        )
 
 
 async def kueue_resource(client: ApiClient, kind: str, plural: str, *, namespaced: bool = True) -> Resource | None:

@@ -31,20 +31,24 @@ class JobLifecycle:
         needs += [("list", PODS), ("watch", PODS), ("get", POD_LOGS), ("update", CONFIG_MAPS)]
         await require_permissions(self._client, self._namespace, needs)
 
-    async def dry_run(self, log: Log) -> None:
+    async def dry_run(self, log: Log) -> Object | None:
+        """Return the job as it would be stored, if the cluster can tell."""
         job, resource = self._job, await objects.resource_of(self._client, self._job.manifest.job)
         if job.manifest.keeps_name:
             log.info(f"The {job.title} keeps its name, so only one of it can exist in the namespace at a time.")
         if job.dropped_field:
             log.info(f"{job.dropped_field} is left out, so that Airflow sees the job's end. Use cleanup= instead.")
         with objects.as_bad_spec(job.manifest.job), suppress(Conflict):
-            _warn_if_unqueued(job, await self._post(resource, [], log, dry_run=True), log)
+            admitted = await self._post(resource, [], log, dry_run=True)
+            _warn_if_unqueued(job, admitted, log)
+            return admitted
+        return None
 
     async def create(self, owner: Object) -> None:
         job, resource = self._job, await objects.resource_of(self._client, self._job.manifest.job)
         while not (found := await self._client.get(resource, self._namespace, job.name)):
             with objects.as_bad_spec(job.manifest.job), suppress(Conflict):
-                await self._post(resource, [owner], NoLog())  # `dry_run` has given the warnings.
+                queues.require_local(await self._post(resource, [owner], NoLog()))  # `dry_run` has given the warnings.
                 return
         if not job.owns(found):
             objects.raise_if_being_deleted(found, job.record.spec.start_timeout)

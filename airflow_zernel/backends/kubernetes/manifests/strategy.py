@@ -8,6 +8,7 @@ from contextlib import suppress
 from airflow_zernel.backends.kubernetes.api.client import ApiClient, Rejected
 from airflow_zernel.backends.kubernetes.api.discovery import discover
 from airflow_zernel.backends.kubernetes.api.resources import PODS, Object
+from airflow_zernel.backends.kubernetes.common import queues
 from airflow_zernel.backends.kubernetes.common.log_tasks import LogTasks
 from airflow_zernel.backends.kubernetes.common.strategy import JobPods
 from airflow_zernel.backends.kubernetes.common.wakeup import Wakeup
@@ -36,13 +37,16 @@ class ManifestStrategy:
     async def check(self, client: ApiClient, record: Record, log: Log) -> None:
         job = self._job(record)
         lifecycle = JobLifecycle(client, job)
+        queues.require_local(job.manifest.job)
         await lifecycle.require_permissions()
         await Companions(client, job).prepare(self._companions)
         try:
-            await lifecycle.dry_run(log)
+            admitted = await lifecycle.dry_run(log)
         except BadSpec:
             if not self._companions:  # It may need them, as a TrainJob needs its runtime. Then only `start` can tell.
                 raise
+        else:
+            queues.require_local(admitted)
 
     async def stage(self, client: ApiClient, record: Record, owner: Object, bundle: Bundle | None, log: Log) -> None:
         await Companions(client, self._job(record)).join(self._companions, owner, log)

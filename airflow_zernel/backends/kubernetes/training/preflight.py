@@ -31,6 +31,7 @@ async def check(client: ApiClient, builder: JobBuilder, log: Log) -> None:
     await require_permissions(client, builder.options.namespace, _needs(builder))
     await builder.inspect(client)
     admitted = await _dry_run(client, builder, log)
+    queues.require_local(admitted)
     if builder.options.kueue_queue:
         await _check_kueue(client, builder, admitted, log)
     if builder.options.volcano_queue:

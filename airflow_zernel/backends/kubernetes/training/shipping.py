@@ -38,7 +38,7 @@ def input_volume(record: Record, chunks: Sequence[str]) -> Object:
 
 def plan_object(record: Record, plan: Plan, kind: str) -> Object:
     """Return the plan's ConfigMap. It is created first and deleted last, so it shows that more may be left."""
-    metadata = {"name": record.name, **names.generation_metadata(record)}
+    metadata = names.side_metadata(record, record.name, names.generation_metadata(record))
     metadata["labels"].update({names.PART: "plan", KIND: kind})
     text = json.dumps(dataclasses.asdict(plan), ensure_ascii=False)
     files = {AGENT: _encode(agent_zipapp().content), PLAN: _encode(text.encode())}
@@ -49,7 +49,7 @@ def secret_object(record: Record, secrets: Mapping[str, str], token: str) -> Obj
     content = json.dumps({"token": token, "env": dict(secrets)}).encode()
     if len(content) > CHUNK:
         raise BadSpec("secrets: together they exceed a Kubernetes Secret's 1 MiB. Mount large ones with volumes=.")
-    metadata = {"name": record.name, **names.generation_metadata(record)}
+    metadata = names.side_metadata(record, record.name, names.generation_metadata(record))
     return SECRETS.new(metadata, immutable=True, data={SECRETS_FILE: _encode(content)})
 
 
@@ -59,7 +59,7 @@ async def upload(client: ApiClient, namespace: str, record: Record, bundle: Bund
 
     async def put(number: int) -> None:
         name = chunk_name(record, number)
-        metadata = {"name": name, "ownerReferences": [owner], **names.job_metadata(record)}
+        metadata = {**names.side_metadata(record, name, names.job_metadata(record)), "ownerReferences": [owner]}
         metadata["labels"].update({names.PART: "code", names.GENERATION: str(record.first_generation)})
         async with limit:
             data = {name: _encode(content[number * CHUNK : (number + 1) * CHUNK])}

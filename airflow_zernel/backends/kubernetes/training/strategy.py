@@ -16,7 +16,7 @@ from airflow_zernel.backends.kubernetes.api.resources import (
     Object,
     reference,
 )
-from airflow_zernel.backends.kubernetes.common import names, stopping
+from airflow_zernel.backends.kubernetes.common import names, queues, stopping
 from airflow_zernel.backends.kubernetes.common.log_tasks import LogTasks
 from airflow_zernel.backends.kubernetes.common.strategy import JobPods
 from airflow_zernel.backends.kubernetes.common.wakeup import Wakeup
@@ -91,14 +91,16 @@ class TrainingStrategy:
             await builder.inspect(client)
         chunks = await shipping.staged_chunks(client, namespace, record)
         plan = pod.node_plan(builder.options, record, chunks, node=builder.node_variable, leader=builder.leader)
+        job_body = builder.job(chunks, NoLog())
         for resource, body in (
             (CONFIG_MAPS, await asyncio.to_thread(shipping.plan_object, record, plan, builder.options.kind)),
             (SECRETS, shipping.secret_object(record, secrets, token)),
             (SERVICES, builder.service()),
-            (builder.resource, builder.job(chunks, NoLog())),
         ):
             if body:
                 await client.ensure(resource, namespace, _owned(body, owner))
+        # The cluster may have allowed no dry run, and a queue can change between two generations.
+        queues.require_local(await client.ensure(builder.resource, namespace, _owned(job_body, owner)))
         if (group := builder.pod_group()) and (job := await client.get(builder.resource, namespace, builder.name)):
             # A training operator that is set up for Volcano follows only a group that its job controls.
             await client.ensure(POD_GROUPS, namespace, _owned(group, reference(job, controller=True)))

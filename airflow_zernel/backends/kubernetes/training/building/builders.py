@@ -138,7 +138,7 @@ class IndexedJobBuilder(JobBuilder):
         if self.record.spec.nodes == 1:
             return None
         selector = {names.JOB: self.record.slot, names.GENERATION: str(self.record.generation)}
-        metadata = {"name": self.name, **names.generation_metadata(self.record)}
+        metadata = names.side_metadata(self.record, self.name, names.generation_metadata(self.record))
         return SERVICES.new(
             metadata, spec={"clusterIP": "None", "publishNotReadyAddresses": True, "selector": selector}
         )
