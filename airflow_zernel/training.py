@@ -11,6 +11,7 @@ The module is shipped with every job, needs the standard library only, and does 
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import signal
@@ -70,6 +71,8 @@ def stopping() -> bool:
 
         def notice(number: int, frame: Any) -> None:
             _sigterm["seen"] = True
+            if os.getpid() == owner:
+                _report_sigterm()
             if callable(previous):
                 previous(number, frame)
             elif os.getpid() != owner:  # a forked worker never asks, and its pool expects it to end
@@ -109,6 +112,14 @@ def _send(**message: Any) -> None:
             return
         except OSError:  # a lost report must never fail the script
             _local.pid = None
+
+
+def _report_sigterm() -> None:
+    """Or a script that saves and exits 0 would pass for a success. It may have been interrupted inside `_send`."""
+    message = {"type": "signalled", "rank": int(os.environ.get("RANK", "0"))}
+    with contextlib.suppress(OSError, KeyError), socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(os.environ["ZERNEL_SOCKET"])
+        connection.sendall(json.dumps(message).encode() + b"\n")
 
 
 def _connection(path: str) -> socket.socket:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import signal
 import threading
@@ -17,6 +18,17 @@ if TYPE_CHECKING:
     from airflow_zernel.agent.stop_signal import StopSignal
 
 INTERVAL = 0.25
+PAUSED = "WARNING: the lease on checkpoint_dir was not renewed for lost_after. The ranks are paused until it is."
+RESUMED = "checkpoint_dir answers again, and the ranks continue."
+
+
+class Claim(TypedDict):
+    """A lease that the supervisor has claimed."""
+
+    folder: str
+    name: str
+    device: int
+    at: float  # by `processes.uptime`
 
 
 class Beat(TypedDict, total=False):
@@ -29,6 +41,7 @@ class Beat(TypedDict, total=False):
     has_told_ranks: bool  # they have had their SIGTERM, or need none
     status: Status  # the newest, or the last one that the supervisor is about to report
     lines: int
+    claim: Claim | None
 
 
 class Heartbeat:
@@ -38,9 +51,10 @@ class Heartbeat:
         self._channel, self._watchdog_pid = channel, watchdog_pid
         self._lock = threading.Lock()
         self._sent: Beat = {}
+        self.are_ranks_paused = False  # by the watchdog, while the lease is not renewed
 
-    def start(self, describe: Callable[[], Beat], stop: StopSignal) -> None:
-        self._describe = describe
+    def start(self, describe: Callable[[], Beat], stop: StopSignal, say: Callable[[str], None]) -> None:
+        self._describe, self._say = describe, say
         threads.start("talking to its watchdog", self._run, stop)
 
     def send(self) -> None:
@@ -63,4 +77,8 @@ class Heartbeat:
             if (message := self._channel.receive()) is None:  # the watchdog was killed, and with it the agent
                 self.kill_job()
                 os._exit(1)
-            stop.relay(message["ending"])
+            if "are_ranks_paused" in message:
+                self.are_ranks_paused = message["are_ranks_paused"]
+                threads.submit(functools.partial(self._say, PAUSED if self.are_ranks_paused else RESUMED))
+            else:
+                stop.relay(message["ending"])

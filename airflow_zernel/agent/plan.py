@@ -42,6 +42,12 @@ class Plan:
     time_left: float | None = None  # seconds from the agent's start to the task's execution_timeout
     lost_after: float = 120
 
+    # The lease on checkpoint_dir, and the names of earlier ones.
+    lease: str | None = None  # how its name begins; None to take none
+    ended_leases: list[str] = field(default_factory=list)  # these need no waiting for
+    unconfirmed_leases: list[str] = field(default_factory=list)  # Airflow never learnt how their generations ended
+    live_leases: list[str] = field(default_factory=list)  # those of them whose nodes may be running
+
     # The node. A backend fills these in.
     folder: str = "."  # private to this node and generation
     node: int | str = 0  # its index, or the name of the environment variable that holds it
@@ -52,6 +58,7 @@ class Plan:
     status_file: str | None = None  # always holds the newest status
     verdict_file: str | None = None  # gets the last status, cut to the 4 KiB of a pod's termination message
     stop_file: str | None = None  # the agent stops the job once this exists
+    lease_folder: str | None = None  # in place of `lease.folder_for`, where a container hides that
     held_fds: list[int] = field(default_factory=list)  # inherited, and kept open until the last rank is gone
 
     # The link to node 0.

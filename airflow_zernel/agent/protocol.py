@@ -29,6 +29,8 @@ Reason = Literal[
     "signalled",  # the agent got SIGTERM: an eviction, a deleted pod or a shutdown
     "peer_lost",  # the link to node `peer` closed or fell silent; if `peer` is the node itself, it hung or slept
     "join_timeout",
+    "lease_lost",  # another generation has claimed checkpoint_dir, or the disk did not answer for too long
+    "cannot_take_over",  # an earlier generation may be running, and its lease is not on this node's disk
     "timeout",
     "stalled",
     "diverged",
@@ -81,6 +83,7 @@ class Status(TypedDict, total=False):
     checkpoint: str  # the newest whole one
     saved: float  # what `ran` was when it was saved; absent until this generation saves one
     resumed_from: str
+    lease: str  # the name of the one that all nodes hold on one disk
     stacks: dict[str, str]  # by rank, after a stall; empty for a rank that did not answer
     result: Any
     cut: bool  # parts were left out to fit a termination message, or the size limit

@@ -148,6 +148,8 @@ class Ranks:
             with self._journal.warn.on_error("reading a report of the script"):
                 if message["type"] == "checkpoint":
                     self._tracker.add_declaration(message["declaration"])
+                elif message["type"] == "signalled":
+                    self._stop.set("signalled", f"Something on the node told rank {message['rank']} to stop.")
                 else:
                     self._progress.add_report(message)
         if channel.is_garbled:

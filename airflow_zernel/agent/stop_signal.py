@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from airflow_zernel.agent.protocol import Ending, Reason, State
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+NOT_A_FAILURE = ("requested", "peer_lost", "cannot_take_over")
 
 
 class CannotStart(Exception):
@@ -62,4 +63,4 @@ def new_ending(node: int, reason: Reason, message: str, **details: Any) -> Endin
 
 def final_state(node: int, ending: Ending) -> State:
     """A node has failed if the trouble began on it. Otherwise it was stopped."""
-    return "failed" if ending["node"] == node and ending["reason"] not in ("requested", "peer_lost") else "stopped"
+    return "failed" if ending["node"] == node and ending["reason"] not in NOT_A_FAILURE else "stopped"

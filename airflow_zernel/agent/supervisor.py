@@ -12,8 +12,9 @@ import traceback
 from concurrent.futures import wait
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from airflow_zernel.agent import processes, threads
+from airflow_zernel.agent import lease, processes, threads
 from airflow_zernel.agent.checkpoints.chooser import CheckpointChooser
+from airflow_zernel.agent.checkpoints.claiming import CannotTakeOver, LeaseClaimer
 from airflow_zernel.agent.checkpoints.declarations import is_url
 from airflow_zernel.agent.checkpoints.directory import CheckpointDir
 from airflow_zernel.agent.checkpoints.tracker import CheckpointTracker
@@ -65,6 +66,7 @@ class Supervisor:
         folder = self._workspace.checkpoint_dir
         self._directory = CheckpointDir(folder, node) if folder and not is_url(folder) else None
         self._tracker = CheckpointTracker(plan, node, self._directory, journal.warn)
+        self._lease = LeaseClaimer(plan, node, self, journal.say)
         self._ranks = Ranks(plan, node, journal, self._progress, self._tracker, self._stop, self.main_thread.call)
         self._kernel = KernelEvents(has_gpus=plan.gpus_per_node > 0)
         self._stall: StallDetector | None = None
@@ -84,7 +86,7 @@ class Supervisor:
         threads.on_error(self._fail)
 
     def run(self) -> State:
-        self._heartbeat.start(self._beat, self._stop)
+        self._heartbeat.start(self._beat, self._stop, self._journal.say)
         try:
             self._prepare()
             self._train(self._join())
@@ -93,6 +95,10 @@ class Supervisor:
             pass
         except CannotStart as error:
             self._stop.set("bad_spec", str(error))
+        except CannotTakeOver as error:
+            self._stop.set("cannot_take_over", str(error))
+        except lease.Replaced:
+            self._stop.set("lease_lost", lease.REPLACED)
         except OSError as error:
             self._stop.set("agent_failed", f"Node {self._node} could not run the job: {error}")
         except Exception:
@@ -136,7 +142,10 @@ class Supervisor:
         """Wait until every node is ready. Node 0 chooses a port only then, so that the port is still free."""
         self._workspace.program()  # a missing script is better found before the wait than after it
         self.agree("ready", None, self._plan.join_timeout)
-        checkpoint = CheckpointChooser(self._plan, self._node, self._directory, self, self._journal.say).choose()
+        chooser = CheckpointChooser(self._plan, self._node, self._directory, self, self._journal.say)
+        is_shared = chooser.prepare()
+        self._lease.take(self._directory, is_shared=is_shared)
+        checkpoint = chooser.choose(shared=is_shared)
         self._workspace.resume_from(checkpoint)
         self.do(lambda: self._tracker.prepare(checkpoint))
         own = self._plan.env
@@ -249,7 +258,7 @@ class Supervisor:
         while True:
             self._tick()
             if self._stall and not self._stop.ending:
-                self._stall.tick()
+                self._stall.tick(is_paused=self._heartbeat.are_ranks_paused)
             if self._stop.ending:
                 raise _Stopped
             if condition():
@@ -272,6 +281,8 @@ class Supervisor:
         status: Status = {"state": self._state, "node": self._node, "host": socket.gethostname()}
         status.update(self._progress.status())
         status.update(self._tracker.status())
+        if self._lease.shared_name:
+            status["lease"] = self._lease.shared_name
         if self._stop.ending and self._state in ("stopping", "failed", "stopped"):
             status.update({"ending": self._stop.ending, "exits": self._ranks.exits()})
             status.update(self._kernel.status())
@@ -294,4 +305,5 @@ class Supervisor:
             "has_told_ranks": self._has_told_ranks,
             "status": self._last_status or self._journal.status,
             "lines": self._journal.line_count,
+            "claim": self._lease.claim,
         }

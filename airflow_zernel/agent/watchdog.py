@@ -16,6 +16,7 @@ from concurrent.futures import wait
 from typing import TYPE_CHECKING, cast
 
 from airflow_zernel.agent import processes, protocol, threads
+from airflow_zernel.agent.lease import REPLACED, Lease, LeaseKeeper
 from airflow_zernel.agent.reporting.status import StatusFiles
 from airflow_zernel.agent.stop_signal import STOP_SIGNALS, StopSignal, final_state
 
@@ -34,6 +35,7 @@ REPORT_TIMEOUT = 6.0  # to report its last status, once the ranks are gone,
 SILENCE_TIMEOUT = 3.0  # unless its beats have stopped for this long
 # Seconds for which the watchdog tries to write that status itself.
 WRITE_TIMEOUT = 3.0
+RELEASE_TIMEOUT = 1.0  # and to release the lease, which otherwise expires
 TAKEN_OVER = "The agent did not respond, so its watchdog ended the job on this node."
 
 
@@ -43,10 +45,11 @@ class Watchdog:
     def __init__(self, plan: Plan, node: int, supervisor_pid: int, channel: Channel) -> None:
         self._plan, self._node, self._supervisor_pid, self._channel = plan, node, supervisor_pid, channel
         self._stop = StopSignal(node)
-        self._started_at = self._ticked_at = _uptime()
+        self._started_at = self._ticked_at = processes.uptime()
         self._beat: Beat = {"heard_at": time.monotonic() + START_TIMEOUT}
         self._beat_at = time.monotonic()
-        self._has_told_supervisor = self._was_suspended = False
+        self._has_told_supervisor = self._has_no_grace = self._are_ranks_paused = False
+        self._keeper: LeaseKeeper | None = None
         self._exit_code: int | None = None  # the supervisor's
 
     def run(self) -> int:
@@ -62,6 +65,7 @@ class Watchdog:
                 if self._exit_code is None and self._ending:
                     return self._take_over(self._ending)
         processes.kill_descendants()
+        self._release_lease(for_good=self._exit_code == 0)
         return self._exit_code if self._exit_code >= 0 else 128 - self._exit_code
 
     @property
@@ -71,12 +75,12 @@ class Watchdog:
     def _enforce_stop(self) -> None:
         """Return when the supervisor has exited, has taken too long, or turns out to have succeeded."""
         began = time.monotonic()
-        while self._is_before(began + SIGNAL_TIMEOUT) and not self._was_suspended:
+        while self._is_before(began + SIGNAL_TIMEOUT) and not self._has_no_grace:
             self._tick()
-        is_hung = self._is_pending and not self._beat.get("has_told_ranks") and not self._was_suspended
+        is_hung = self._is_pending and not self._beat.get("has_told_ranks") and not self._has_no_grace
         if is_hung:
             self._signal_ranks()
-        while self._is_before(began + SIGNAL_TIMEOUT + self._plan.stop_grace) and not self._was_suspended:
+        while self._is_before(began + SIGNAL_TIMEOUT + self._plan.stop_grace) and not self._has_no_grace:
             if self._beat.get("status", {}).get("state") in protocol.ENDED or (is_hung and not self._scripts()):
                 break
             self._tick()
@@ -95,6 +99,7 @@ class Watchdog:
         return self._is_pending and time.monotonic() < limit
 
     def _tick(self) -> None:
+        self._keep_lease()
         self._check_limits()
         if self._stop.ending and not self._has_told_supervisor:
             self._has_told_supervisor = True
@@ -108,7 +113,7 @@ class Watchdog:
         self._exit_code = processes.reap().get(self._supervisor_pid, self._exit_code)
 
     def _check_limits(self) -> None:
-        plan, now = self._plan, _uptime()
+        plan, now = self._plan, processes.uptime()
         pause, self._ticked_at = now - self._ticked_at, now
         if plan.time_left is not None and now - self._started_at >= plan.time_left:
             self._stop.set("timeout", "The task's execution_timeout has passed.")
@@ -116,13 +121,40 @@ class Watchdog:
             self._stop.set("timeout", "The job has used up its run_timeout.")
         # The fence. A replacement starts on the promise that a node which is cut off has stopped by a known time.
         if plan.nodes > 1 and pause > plan.lost_after:
-            self._was_suspended = True  # the replacement may be training already, so the ranks get no grace
+            self._has_no_grace = True  # the replacement may be training already, so the ranks get no grace
             self._stop.set("peer_lost", f"Node {self._node} was suspended for {pause:.0f} s.", peer=self._node)
         elif plan.nodes == 1 and pause > FENCE_TIMEOUT:  # the whole node was paused, which is not the agent's fault
             self._beat["heard_at"] = time.monotonic()
         elif time.monotonic() - self._beat["heard_at"] > plan.lost_after + FENCE_TIMEOUT:
             message = f"The agent on node {self._node} did not respond for lost_after ({plan.lost_after:g} s)."
             self._stop.set("peer_lost", message, peer=self._node)
+
+    def _keep_lease(self) -> None:
+        """Ranks run only while the lease holds, since a replacement may be training from the moment that it expires."""
+        if not self._keeper and (claim := self._beat.get("claim")):
+            lease = Lease(claim["folder"], claim["name"], self._node, self._plan.lost_after)
+            self._keeper = LeaseKeeper(lease, claim["device"], claim["at"])
+            threads.start("renewing its lease", self._keeper.run)
+        if not (keeper := self._keeper):
+            return
+        must_pause = keeper.is_replaced or keeper.overdue >= 0
+        if must_pause or self._are_ranks_paused:
+            for pid in processes.descendants():
+                if pid != self._supervisor_pid:
+                    processes.send(pid, signal.SIGSTOP if must_pause else signal.SIGCONT)
+        if keeper.is_replaced:
+            self._has_no_grace = True
+            self._stop.set("lease_lost", REPLACED)
+        elif keeper.overdue >= self._plan.start_timeout:
+            message = f"checkpoint_dir did not answer for start_timeout ({self._plan.start_timeout:g} s)."
+            self._stop.set("lease_lost", message)
+        elif must_pause != self._are_ranks_paused:
+            self._channel.send({"are_ranks_paused": must_pause})
+        self._are_ranks_paused = must_pause
+
+    def _release_lease(self, *, for_good: bool) -> None:
+        if keeper := self._keeper:
+            wait([threads.submit(lambda: keeper.close(for_good=for_good))], RELEASE_TIMEOUT)
 
     def _watch_stop_file(self, path: str) -> None:
         while not os.path.exists(path):
@@ -143,7 +175,8 @@ class Watchdog:
         """The shims come first, so that they know that their scripts were told to stop."""
         for pid in (*self._shims(), *self._scripts()):
             processes.send(pid, signal.SIGTERM)
-            processes.send(pid, signal.SIGCONT)
+            if not self._are_ranks_paused:
+                processes.send(pid, signal.SIGCONT)
 
     def _take_over(self, ending: Ending) -> int:
         """Kill the supervisor and report in its place. It may be stuck in the kernel, so do not wait for its end."""
@@ -152,12 +185,13 @@ class Watchdog:
         status: Status = {"node": self._node, "host": socket.gethostname(), **self._beat.get("status", {})}
         if status.get("state") not in protocol.ENDED:
             status.update({"state": final_state(self._node, ending), "ending": ending})
-            status.update({"age": round(_uptime() - self._started_at, 3), "ran": round(self._ran(), 3)})
+            status.update({"age": round(processes.uptime() - self._started_at, 3), "ran": round(self._ran(), 3)})
         status["lines"] = self._beat.get("lines", 0)
         # The sentence also ends a line that the supervisor left half written.
         output = f"{TAKEN_OVER}\n".encode() + protocol.encode_event(status["lines"], status=status)
         writes = [threads.submit(lambda: StatusFiles(self._plan).save(status)), threads.submit(lambda: _print(output))]
         wait(writes, WRITE_TIMEOUT)
+        self._release_lease(for_good=False)
         return 0 if status["state"] == "succeeded" else 1
 
 
@@ -165,8 +199,3 @@ def _print(data: bytes) -> None:
     with contextlib.suppress(OSError):
         while data:
             data = data[os.write(sys.stdout.fileno(), data) :]
-
-
-def _uptime() -> float:
-    """Like the monotonic clock, nobody can set this one. Unlike it, this one keeps running while the machine sleeps."""
-    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))

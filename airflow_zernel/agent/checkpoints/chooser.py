@@ -49,9 +49,12 @@ class CheckpointChooser:
         self._plan, self._node, self._directory, self._coordinator = plan, node, directory, coordinator
         self._say = say if node == 0 else lambda text: None
 
-    def choose(self) -> str | None:
+    def prepare(self) -> bool:
+        """Make the folder, and return whether it is the same one on every node."""
+        return self._directory is not None and self._prepare(self._directory)
+
+    def choose(self, *, shared: bool) -> str | None:
         plan, directory = self._plan, self._directory
-        shared = directory is not None and self._prepare(directory)
         if plan.resume == "never":
             chosen, why = None, 'resume is "never"'
         elif plan.checkpoint_dir and plan.checkpoint and is_url(plan.checkpoint):
@@ -80,7 +83,6 @@ class CheckpointChooser:
         return bool(plan.resume_args) or any("{checkpoint}" in text for text in texts)
 
     def _prepare(self, directory: CheckpointDir) -> bool:
-        """Make the folder, and return whether it is the same one on every node."""
         probe = directory.folder / f".zernel-{self._plan.job}-{self._plan.generation}"
         leads = self._node == 0 and self._plan.nodes > 1
         try:

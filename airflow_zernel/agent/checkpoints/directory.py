@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from airflow_zernel.agent import lease
 from airflow_zernel.agent.checkpoints import declarations, layouts
 from airflow_zernel.agent.checkpoints.backups import Backups
 from airflow_zernel.agent.checkpoints.layouts import Checkpoint
@@ -29,6 +31,7 @@ class CheckpointDir:
         self._declared = self._notes / f"declared-{node}.json"
         self._finished = self._notes / "finished"
         self.backups = Backups(self._notes / "spares")
+        self.lease: str | None = None  # the name of the one that this node holds
 
     def checkpoints(self, since: int = 0) -> list[Checkpoint]:
         """Return those written after `since`, whole or not, in the order in which to try them.
@@ -57,8 +60,8 @@ class CheckpointDir:
         draft.replace(self._declared)
 
     def is_empty(self) -> bool:
-        paths = (path for path in self.folder.rglob("*") if self._notes not in path.parents)
-        return not any(path.is_file() for path in paths)
+        files = (path.relative_to(self.folder) for path in self.folder.rglob("*") if path.is_file())
+        return all(any(part.startswith(".zernel") for part in file.parts) for file in files)
 
     def finished_at(self) -> int:
         """Return when training last succeeded here, by the file system's clock, which also dates the checkpoints."""
@@ -66,8 +69,27 @@ class CheckpointDir:
 
     def mark_finished(self) -> None:
         self._notes.mkdir(exist_ok=True)
+        self._note_who_finished()
         self._finished.write_text('Training succeeded here. resume="auto" ignores checkpoints older than this file.\n')
         self.backups.clear()
+
+    def disregard_success_of(self, leases: list[str]) -> None:
+        """A generation that was cut off may have succeeded unseen. Its successor must still use its checkpoints."""
+        for name in leases:
+            with contextlib.suppress(FileNotFoundError, ValueError):
+                before = int(lease.success_note(self.folder, name).read_text())
+                os.utime(self._finished, ns=(before, before))
+
+    def _note_who_finished(self) -> None:
+        """The note holds the time of the success before this one. Of several nodes on one disk, the first writes it."""
+        own = self.lease and lease.success_note(self.folder, self.lease)
+        for note in self._notes.glob(lease.success_note(self.folder, "*").name):
+            if note != own:
+                note.unlink(missing_ok=True)
+        if own:
+            before = self.finished_at()
+            with contextlib.suppress(FileExistsError), own.open("x") as file:
+                file.write(str(before))
 
 
 def fingerprint(path: Path) -> str:

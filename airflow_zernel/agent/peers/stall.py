@@ -39,10 +39,11 @@ class StallDetector:
         self._activity = (0, 0)
         self._idle_seconds, self._ticked_at = 0.0, time.monotonic()
 
-    def tick(self) -> None:
+    def tick(self, *, is_paused: bool) -> None:
+        """While the ranks of any node are paused, the others can only wait for them, and that is no stall."""
         if self._node and (probe := self._link.shared.get(0, {}).get("probe", 0)) > self._probe:
             self._probe, self.stacks = probe, self._collect_stacks()
-        own = {"probe": self._probe, "activity": self._progress.activity}
+        own = {"probe": self._probe, "activity": self._progress.activity, "is_paused": is_paused}
         if self._node:
             self._link.share(own)
         else:
@@ -54,7 +55,7 @@ class StallDetector:
         steps, prints = (sum(node["activity"][index] for node in nodes) for index in (0, 1))
         activity = (steps, 0 if steps else prints)
         was_cut_off = self._probed_at is not None and now - self._probed_at > ANSWER_TIMEOUT
-        if activity != self._activity or was_cut_off:
+        if activity != self._activity or was_cut_off or any(node["is_paused"] for node in nodes):
             self._activity, self._idle_seconds, self._probed_at = activity, 0, None
         elif self._probed_at is None:
             self._idle_seconds += min(gap, MAX_TICK)

@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from airflow_zernel.agent import lease
 from airflow_zernel.agent.serve import preflight
 from airflow_zernel.agent.serve.answering import DiskProbe, RequestRunner
 from airflow_zernel.agent.serve.bundles import Bundles
@@ -64,6 +65,7 @@ def _operations(state: Path) -> dict[str, Callable[..., Any]]:
         "gpus.count": gpus.count,
         "gpus.reserve": gpus.reserve,
         "gpus.release": gpus.release,
+        "lease.is_visible": lease.is_visible,
         "jobs.start": jobs.start,
         "jobs.find": jobs.find,
         "jobs.snapshot": jobs.snapshot,

@@ -12,6 +12,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from airflow_zernel.agent import lease
 from airflow_zernel.agent.peers import network
 from airflow_zernel.agent.serve import processes, recorder
 from airflow_zernel.agent.serve.containers import Container
@@ -139,6 +140,11 @@ def _prepare(
             plan[name] = os.path.expanduser(plan[name])
             os.makedirs(plan[name], exist_ok=True)
             mounts.append(plan[name])
+    if request.container and plan["lease"] and plan["checkpoint_dir"] in mounts:
+        with contextlib.suppress(OSError):  # the agent then tries inside checkpoint_dir
+            (folder := lease.folder_for(plan["checkpoint_dir"], plan["job"])).mkdir(exist_ok=True)
+            plan["lease_folder"] = str(folder)
+            mounts.append(str(folder))
     agent, plan_file = node.path / "agent.pyz", node.plan_file
     agent.write_bytes(zipapp)  # its own, so that no upgrade or pruning touches a running job
     plan_file.write_text(json.dumps(plan))
