@@ -16,12 +16,18 @@ ASSUME_PROGRESS_AFTER = 600.0
 
 def advance(record: Record, snapshot: Snapshot, now: float) -> Record:
     """Follow the phase. The agents' own clocks date a change that nobody was watching."""
+    if record.is_giving_back and not snapshot.longest("ran"):
+        return record  # pods that go are not pods that were placed
     if record.phase == "queued" and snapshot.is_placed:
         record = enter(record, "starting", now - snapshot.longest("age"))
     elif record.phase == "starting" and record.hosts == [] and snapshot.is_queued and not snapshot.longest("ran"):
         record = enter(record, "queued", now)  # a scheduler can take a place back, or turn out to have none
     if record.phase == "starting" and (snapshot.says("running") or snapshot.longest("ran")):
         record = enter(record, "running", now - snapshot.longest("ran"))
+        outwaited = (each.lease for each in record.predecessors)  # or its ranks would not have begun
+        record = record.with_ended_leases(*outwaited).replace(predecessors=[], queued_before=0)
+    if snapshot.lease and not record.lease:
+        record = record.replace(lease=snapshot.lease)
     if "://" in (snapshot.checkpoint or ""):  # at once, since no disk remembers it if its node is lost
         record = record.replace(checkpoint=snapshot.checkpoint)
     return record
@@ -42,6 +48,7 @@ def restart_after(record: Record, snapshot: Snapshot, diagnosis: Diagnosis, now:
         counted=diagnosis.cause != "preempted",
         ran=snapshot.longest("ran"),
         advanced=_has_advanced(record, snapshot),
+        is_takeover=any(each.may_run for each in record.predecessors),
     )
 
 
@@ -49,15 +56,10 @@ def next_generation(record: Record, snapshot: Snapshot, restart: Restart) -> Rec
     """All since the last checkpoint is lost: the steps to be done again, and the wait for the nodes to stop."""
     kept = snapshot.saved or 0
     spent = max(restart.at - record.phase_since if record.phase == "running" else 0, snapshot.longest("ran"))
-    record = _avoid(_settle(record, snapshot, restart.at, kept), restart)
-    return record.replace(
-        generation=record.generation + 1,
-        hosts=None,
-        started=False,
-        phase="queued",
+    record = _avoid(_avoid_all(_settle(record, snapshot, restart.at, kept), snapshot.silent_machines), restart)
+    return _unplaced(record).replace(
         phase_since=restart.at,
-        stop=None,
-        cursor={},
+        queued_before=0,
         restarts=[*record.restarts, restart],
         seconds=_add(record.seconds, "lost", max(spent - kept, 0)),
     )
@@ -65,9 +67,15 @@ def next_generation(record: Record, snapshot: Snapshot, restart: Restart) -> Rec
 
 def requeue(record: Record, silent_hosts: list[str], now: float) -> Record:
     """Give up a generation that was placed and never started. That is no restart, since nothing ran."""
-    for host in silent_hosts:
-        record = _avoid(record, Restart(at=now, cause="node_lost", host=host))
-    return enter(record, "queued", now).replace(generation=record.generation + 1, hosts=None)
+    return _unplaced(enter(_avoid_all(record, silent_hosts), "queued", now))
+
+
+def requeue_started(record: Record, snapshot: Snapshot, now: float) -> Record:
+    """Give up a generation whose agents were up, but could not begin to train. That is no restart either."""
+    held = sum(status.get("age", 0) for status in snapshot.statuses) * record.spec.gpus_per_node / 3600
+    queued = record.time_in_queue(now) if record.phase == "queued" else record.queued_before
+    record = record.replace(queued_before=queued, gpu_hours=record.gpu_hours + held)
+    return _unplaced(enter(record, "queued", now)).replace(ran=record.ran + snapshot.longest("ran"))
 
 
 def close(record: Record, snapshot: Snapshot, now: float, diagnosis: Diagnosis | None) -> Record:
@@ -76,7 +84,9 @@ def close(record: Record, snapshot: Snapshot, now: float, diagnosis: Diagnosis |
     results = (status.get("result") for status in snapshot.statuses)
     result = _storable(next((result for result in results if result is not None), None))
     verdict = Verdict(at=now, diagnosis=diagnosis, result=result, metrics=record.metrics, checkpoint=record.checkpoint)
-    return (_avoid(record, diagnosis) if diagnosis else record).replace(verdict=verdict, metrics={})
+    if diagnosis:
+        record = _avoid(_avoid_all(record, snapshot.silent_machines), diagnosis)
+    return record.replace(verdict=verdict, metrics={})
 
 
 def _has_advanced(record: Record, snapshot: Snapshot) -> bool:
@@ -89,11 +99,19 @@ def _has_advanced(record: Record, snapshot: Snapshot) -> bool:
     return ran >= ASSUME_PROGRESS_AFTER and (bool(is_blind) or all(ran > each.ran for each in record.restarts))
 
 
+def _unplaced(record: Record) -> Record:
+    return record.replace(
+        generation=record.generation + 1, hosts=None, started=False, phase="queued", stop=None, cursor={}
+    )
+
+
 def _avoid(record: Record, blamed: Restart | Diagnosis) -> Record:
-    if not blamed.host or CAUSES[blamed.cause].remedy != "move":
-        return record
-    others = [host for host in record.avoid if host != blamed.host]
-    return record.replace(avoid=[*others, blamed.host][-MAX_AVOIDED:])
+    return _avoid_all(record, [blamed.host]) if blamed.host and CAUSES[blamed.cause].remedy == "move" else record
+
+
+def _avoid_all(record: Record, machines: list[str]) -> Record:
+    others = [host for host in record.avoid if host not in machines]
+    return record.replace(avoid=[*others, *machines][-MAX_AVOIDED:])
 
 
 def _settle(record: Record, snapshot: Snapshot, now: float, trained: float) -> Record:

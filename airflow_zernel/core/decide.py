@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from airflow_zernel.core import accounts
+from airflow_zernel.core import accounts, crowding, limits, losses
 from airflow_zernel.core.diagnosis.causes import CAUSES
 from airflow_zernel.core.diagnosis.rules import diagnose, shows_failure
-from airflow_zernel.core.facts import Fault, Snapshot
+from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.record import Diagnosis, Record, Restart, Stop
 
 # How long agents get to pass a failure on over their link, before the backend is asked to stop them.
 PEER_STOP_TIMEOUT = 10.0
 # Covers a link's last heartbeat, and the killing that follows `stop_grace`.
 FENCE_MARGIN = 10.0
-# How late an agent may be with a limit of its own, before it counts as frozen.
-AGENT_DELAY = 5.0
 # Preemptions are free, so without this a job that never gets as far as a checkpoint would restart for ever.
 MAX_RESTARTS_WITHOUT_PROGRESS = 5
-EXECUTION_TIMEOUT = Diagnosis(
-    cause="timeout",
-    message="The task's execution_timeout has passed.",
-    advice="Raise execution_timeout. It counts time in a queue too, which run_timeout does not.",
-)
 
 
 @dataclass(frozen=True)
@@ -33,14 +27,25 @@ class Decision:
     action: Literal["wait", "place", "restart", "finish"]  # all but `wait` are for a worker to carry on from
     record: Record  # to store first
     stop: bool = False  # have the backend stop the generation. Only after a success, or a stored reason.
-    diagnosis: Diagnosis | None = None  # of a restart: the last word, where the record's `stop` had a first guess
+    # Of a restart: the last word, where the record's `stop` had a first guess. None if the job only queues again.
+    diagnosis: Diagnosis | None = None
 
 
-def decide(record: Record, snapshot: Snapshot, now: float, stop_age: float = 0, silence: float = 0) -> Decision:
+def decide(
+    record: Record,
+    snapshot: Snapshot,
+    now: float,
+    stop_age: float = 0,
+    silence: float = 0,
+    steady_for: float = 0,
+    *,
+    has_successor: bool = False,
+) -> Decision:
     """Say what to store and do next.
 
-    `stop_age` is for how long the caller has seen `record.stop` as it stands, by its own clock. Whether a silent node
-    must have stopped by now never rests on two clocks agreeing. `silence` is for how long its watch has had no news.
+    Three times are by the caller's own clock, so that no rule rests on two clocks agreeing: for how long it has seen
+    `record.stop` as it stands, has had no news from its watch, and has seen the same `situation`. `has_successor` says
+    that it is about to submit a job with the same checkpoint_dir.
     """
     if record.verdict:
         return Decision("finish", record)
@@ -49,13 +54,39 @@ def decide(record: Record, snapshot: Snapshot, now: float, stop_age: float = 0, 
     record = accounts.advance(record, snapshot, now)
     if snapshot.says("succeeded"):  # any one node says so only for all of them
         return _decide_succeeded(record, snapshot, now, silence)
+    is_lost = losses.is_lost(record, snapshot, steady_for)
+    gives_up = is_lost and is_to_be_replaced(record, snapshot, now, has_successor=has_successor)
     if record.stop:
-        return _decide_stopping(record, record.stop, snapshot, now, stop_age)
+        if gives_up and not snapshot.has_ended_node:
+            return _give_up_silent_nodes(record, record.stop, snapshot, now)
+        decision = _decide_stopping(record, record.stop, snapshot, now, stop_age)
+        return replace(decision, record=_note_unanswered(decision.record, snapshot)) if is_lost else decision
     if shows_failure(snapshot):
         return Decision("wait", record.replace(stop=Stop(diagnosis=diagnose(record, snapshot), at=now)))
-    if overdue := _overdue(record, snapshot, now) or _missed_run_timeout(record, snapshot, silence):
+    if overdue := limits.find_overdue(record, snapshot, now, silence):
         return Decision("wait", order_stop(record, overdue, now))
-    return Decision("wait", record)
+    if gives_up:
+        return Decision("wait", record.replace(stop=Stop(diagnosis=losses.diagnose_loss(record, snapshot), at=now)))
+    return Decision("wait", record.replace(stop=crowding.give_back(record, snapshot, now, steady_for)))
+
+
+def situation(snapshot: Snapshot) -> Hashable:
+    """What has to last for a while before `decide` acts on it."""
+    is_lost = snapshot.is_silent, snapshot.is_outage, snapshot.can_replace
+    return is_lost, snapshot.is_partly_placed, snapshot.is_partly_placed and snapshot.awaits_machine
+
+
+def is_to_be_replaced(record: Record, snapshot: Snapshot, now: float, *, has_successor: bool) -> bool:
+    """Whether a restart or a retry would follow if silent nodes were given up. If not, they may as well train on."""
+    if not (record.lease and snapshot.is_silent and snapshot.can_replace):
+        return False
+    if record.stop:
+        return has_successor or not record.stop.ordered
+    loss = losses.diagnose_loss(record, snapshot)
+    if not _calls_for_restart(record, loss):
+        return False
+    objection = _objection(record, accounts.restart_after(record, snapshot, loss, now))
+    return not (objection and record.owner.is_last)
 
 
 def conclude(record: Record, snapshot: Snapshot, now: float) -> Decision:
@@ -63,33 +94,32 @@ def conclude(record: Record, snapshot: Snapshot, now: float) -> Decision:
     if snapshot.says("succeeded"):
         return Decision("finish", accounts.close(record, snapshot, now, None))
     diagnosis = record.failure or diagnose(record, snapshot)
+    record = losses.hand_over(record, snapshot)
+    if record.is_giving_back or (losses.cannot_take_over(snapshot) and record.spec.may_restart and not record.failure):
+        return Decision("restart", accounts.requeue_started(record, snapshot, now))
     if record.failure or not _calls_for_restart(record, diagnosis):
         return Decision("finish", accounts.close(record, snapshot, now, diagnosis))
     restart = accounts.restart_after(record, snapshot, diagnosis, now)
-    if objection := _objection(record, restart, snapshot):
+    if objection := _objection(record, restart):
         diagnosis = diagnosis.replace(message=f"{diagnosis.message}\nThe job was not restarted: {objection}.")
         return Decision("finish", accounts.close(record, snapshot, now, diagnosis))
     return Decision("restart", accounts.next_generation(record, snapshot, restart), diagnosis=diagnosis)
-
-
-def start_timed_out(record: Record, waiting: str | None, obstacle: Fault | None = None) -> Diagnosis:
-    advice = "See the log for what the nodes were doing, and raise start_timeout if they only need longer."
-    why = obstacle or Fault("timeout", waiting or "", advice)
-    message = f"The ranks had not started within start_timeout ({record.spec.start_timeout:g} s). {why.message}"
-    return Diagnosis(cause=why.cause, message=message.strip(), advice=why.advice)
 
 
 def order_stop(record: Record, reason: Diagnosis, now: float) -> Record:
     """The job is to end for good. If it is stopping already, its first reason stands."""
     if record.verdict:
         return record
-    return record.replace(stop=(record.stop or Stop(diagnosis=reason, at=now)).replace(ordered=True))
+    stop = record.stop if record.stop and not record.is_giving_back else Stop(diagnosis=reason, at=now)
+    return record.replace(stop=stop.replace(ordered=True))
 
 
 def _decide_unplaced(record: Record, snapshot: Snapshot, now: float) -> Decision:
-    reason = record.stop.diagnosis if record.stop else _overdue(record, snapshot, now)
+    reason = record.stop.diagnosis if record.stop else limits.find_overdue(record, snapshot, now)
     if reason:
         return Decision("finish", accounts.close(record, snapshot, now, reason))
+    if record.is_blocked and snapshot.has_room:
+        record = record.with_predecessors_ended()
     return Decision("place" if snapshot.has_room else "wait", record)
 
 
@@ -102,18 +132,36 @@ def _decide_succeeded(record: Record, snapshot: Snapshot, now: float, silence: f
 
 def _decide_stopping(record: Record, stop: Stop, snapshot: Snapshot, now: float, stop_age: float) -> Decision:
     must_stop = _needs_backend_stop(record, stop, snapshot, stop_age)
-    if _is_confirmed(record, stop, snapshot, stop_age):
+    is_pausing = record.is_giving_back and stop_age < (stop.requeue_after or 0)
+    if _is_confirmed(record, stop, snapshot, stop_age) and not is_pausing:
         return replace(conclude(record, snapshot, now), stop=must_stop)
-    if stop.dropped_at is None and any(node.presence == "ended" for node in snapshot.nodes):
+    if stop.dropped_at is None and snapshot.has_ended_node:
         record = record.replace(stop=stop.replace(dropped_at=now))
-    elif not (stop.ordered or record.started) and (overdue := _overdue(record, snapshot, now)):
+    elif not stop.ordered and (overdue := limits.find_overdue_in_stop(record, snapshot, now)):
         record = record.replace(stop=stop.replace(diagnosis=overdue, ordered=True))
     return Decision("wait", record, must_stop)
 
 
+def _give_up_silent_nodes(record: Record, stop: Stop, snapshot: Snapshot, now: float) -> Decision:
+    """Only a successor can stop them. Until there is one, a job that has failed gets no verdict, so `gc` minds it."""
+    decision = conclude(record, snapshot, now)
+    if (failure := decision.record.failure) and snapshot.is_out_of_reach and not stop.ordered:
+        decision = Decision("wait", record.replace(stop=stop.replace(diagnosis=failure, ordered=True)))
+    return replace(decision, stop=True)
+
+
+def _note_unanswered(record: Record, snapshot: Snapshot) -> Record:
+    """A cancelled job is waited for even so: its nodes may come back, and then nobody else would stop them."""
+    stop = record.stop
+    if stop and stop.ordered and stop.diagnosis.cause != "cancelled" and not snapshot.is_outage:
+        return record.replace(stop=stop.replace(is_unanswered=snapshot.is_out_of_reach))
+    return record
+
+
 def _needs_backend_stop(record: Record, stop: Stop, snapshot: Snapshot, stop_age: float) -> bool:
     """Agents that are ending by themselves are left to it, so that their pods stay for whoever wants to look."""
-    if stop.ordered or not record.started or snapshot.fault or stop.diagnosis.cause in ("preempted", "cancelled"):
+    is_ours = stop.ordered or record.is_giving_back or not record.started
+    if is_ours or snapshot.fault or stop.diagnosis.cause in ("preempted", "cancelled"):
         return True  # a controller might bring these back
     left = [node for node in snapshot.nodes if node.presence != "ended"]
     if any(node.presence != "up" for node in left):
@@ -128,13 +176,9 @@ def _is_confirmed(record: Record, stop: Stop, snapshot: Snapshot, stop_age: floa
     A node that cannot be asked stops by itself `lost_after` after it last heard from its peers, and takes up to
     `stop_grace` to do so. With no peer known to have ended, it is waited for, unless its pod is gone for good.
     """
-    left = {node.presence for node in snapshot.nodes} - {"ended"}
-    if not left:
+    if all(node.presence == "ended" for node in snapshot.nodes):
         return True
-    if not left <= {"unreachable", "vanished"}:
-        return False
-    has_ended_peer = any(node.presence == "ended" for node in snapshot.nodes)
-    if stop.dropped_at is None and (has_ended_peer or left != {"vanished"}):
+    if not snapshot.is_silent or (stop.dropped_at is None and (snapshot.has_ended_node or snapshot.is_out_of_reach)):
         return False
     # Word travels through node 0. If that is out of reach too, it may be cut from the others just before it would tell.
     silent = [node.index for node in snapshot.nodes if node.presence != "ended"]
@@ -147,10 +191,8 @@ def _calls_for_restart(record: Record, diagnosis: Diagnosis) -> bool:
     return spec.may_restart and CAUSES[diagnosis.cause].remedy != "retry" and diagnosis.cause not in spec.no_retry_on
 
 
-def _objection(record: Record, restart: Restart, snapshot: Snapshot) -> str | None:
+def _objection(record: Record, restart: Restart) -> str | None:
     limit = record.spec.restart_limit
-    if all(node.presence == "vanished" for node in snapshot.nodes):
-        return "its pods were deleted, and we cannot confirm that their processes stopped"
     if restart.counted and sum(each.counted for each in record.restarts) >= limit:
         if record.spec.max_restarts is None and not limit:
             return "it has no checkpoint_dir, and so max_restarts is 0"
@@ -159,32 +201,3 @@ def _objection(record: Record, restart: Restart, snapshot: Snapshot) -> str | No
     if len(recent) > MAX_RESTARTS_WITHOUT_PROGRESS and not any(each.advanced for each in recent):
         return f"{MAX_RESTARTS_WITHOUT_PROGRESS} restarts in a row have brought no progress"
     return None
-
-
-def _overdue(record: Record, snapshot: Snapshot, now: float) -> Diagnosis | None:
-    """The limits that agents cannot keep, since they may not be running yet."""
-    spec, waited = record.spec, now - record.phase_since
-    why = f" {snapshot.waiting}" if snapshot.waiting else ""
-    if record.deadline and now >= record.deadline:
-        return EXECUTION_TIMEOUT
-    if record.phase == "queued" and waited >= spec.queue_timeout and snapshot.is_queued and not snapshot.has_room:
-        return Diagnosis(
-            cause="unschedulable",
-            message=f"The job found no room within queue_timeout ({spec.queue_timeout:g} s).{why}",
-            advice="Ask for less, free some capacity, or raise queue_timeout.",
-        )
-    if record.phase == "starting" and waited >= spec.start_timeout and snapshot.is_starting(spec.start_timeout):
-        return start_timed_out(record, snapshot.waiting, snapshot.obstacle)
-    if record.hosts and not record.started and waited >= spec.start_timeout + record.longest_stop:
-        return start_timed_out(record, snapshot.waiting)  # its start failed, and its hosts do not confirm the stop
-    return None
-
-
-def _missed_run_timeout(record: Record, snapshot: Snapshot, silence: float) -> Diagnosis | None:
-    """Agents keep this limit, unless they are frozen. A pod also has a deadline of the cluster's."""
-    limit, ran = record.spec.run_timeout, record.ran + snapshot.longest("ran") + silence
-    is_training = any(node.presence == "up" and node.state == "running" for node in snapshot.nodes)
-    if not (limit and record.hosts and is_training and ran > limit + AGENT_DELAY):
-        return None
-    message = "The job has used up its run_timeout, and its agent did not respond."
-    return Diagnosis(cause="timeout", message=message, advice=CAUSES["timeout"].advice)

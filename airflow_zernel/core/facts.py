@@ -54,6 +54,10 @@ class Snapshot:
     fault: Fault | None = None  # of the job as a whole; ends the generation
     has_room: bool = False  # a job that is not placed yet could be placed now
     obstacle: Fault | None = None  # an error that the platform keeps retrying; the cause if `start_timeout` passes
+    is_outage: bool = False  # the target as a whole does not answer, which says nothing about any machine
+    can_replace: bool = False  # the target answers, and may have other machines with the silent ones' checkpoint_dir
+    is_partly_placed: bool = False  # some nodes have a place, the rest find none, and no queue sees to it that they do
+    awaits_machine: bool = False  # an autoscaler or a preemption is making room
 
     @property
     def statuses(self) -> list[Status]:
@@ -73,6 +77,31 @@ class Snapshot:
         """The lowest node has the last word, unless it only knows where the generation began."""
         statuses = sorted(self.statuses, key=lambda status: "saved" not in status)
         return next((status["checkpoint"] for status in statuses if "checkpoint" in status), None)
+
+    @property
+    def lease(self) -> str | None:
+        return next((status["lease"] for status in self.statuses if "lease" in status), None)
+
+    @property
+    def has_ended_node(self) -> bool:
+        return any(node.presence == "ended" for node in self.nodes)
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether some nodes have not ended, and none of those can be asked."""
+        left = {node.presence for node in self.nodes} - {"ended"}
+        return bool(left) and left <= {"unreachable", "vanished"}
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        """Whether ranks may be running, and no node is left that could say so or cut the others off."""
+        presences = {node.presence for node in self.nodes}
+        return presences - {"vanished"} == {"unreachable"}
+
+    @property
+    def silent_machines(self) -> list[str]:
+        silent = (node.host for node in self.nodes if node.presence in ("unreachable", "vanished"))
+        return list(dict.fromkeys(filter(None, silent)))
 
     @property
     def is_queued(self) -> bool:

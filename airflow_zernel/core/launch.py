@@ -8,10 +8,11 @@ from collections.abc import Callable, Mapping
 
 from airflow_zernel.core import accounts
 from airflow_zernel.core.backoff import retry_until_reachable
-from airflow_zernel.core.decide import EXECUTION_TIMEOUT, order_stop, start_timed_out
+from airflow_zernel.core.decide import order_stop
 from airflow_zernel.core.errors import NotStarted, RecordLost, Superseded, Unreachable
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import Job, read_intact
+from airflow_zernel.core.limits import EXECUTION_TIMEOUT, start_timed_out
 from airflow_zernel.core.record import Diagnosis, Record, Stop
 from airflow_zernel.core.shipping.bundle import Bundle
 
@@ -104,7 +105,7 @@ async def _place(job: Job) -> None:
     backend, record = job.backend, job.record
     if record.generation > record.first_generation:
         await job.ask(lambda: backend.remove(record.replace(generation=record.generation - 1), keep_code=True))
-    hosts = await job.ask(lambda: backend.place(record))
+    hosts = None if record.is_blocked else await job.ask(lambda: backend.place(record))
 
     def placed(now: Record) -> Record:
         if hosts is None or now.stop or now.verdict or now.hosts is not None:

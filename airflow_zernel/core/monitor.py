@@ -12,14 +12,16 @@ import time
 from collections.abc import Awaitable, Callable
 
 from airflow_zernel.agent.protocol import ENDED
+from airflow_zernel.core import losses, predecessors
 from airflow_zernel.core.cursor import Cursor
-from airflow_zernel.core.decide import Decision, decide
-from airflow_zernel.core.errors import Unreachable
+from airflow_zernel.core.decide import Decision, decide, is_to_be_replaced, situation
+from airflow_zernel.core.errors import Overdue, Unreachable
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.output.archive import Archive, Storage
 from airflow_zernel.core.output.relay import Relay, Room, ample_room
 from airflow_zernel.core.record import Record
+from airflow_zernel.core.stopwatch import Stopwatch
 from airflow_zernel.core.tasks import cancel_all, finish_despite_cancel, name_of, result_of
 
 # How long the log, the tab and the object store may each hold up a restart, and the end of a job.
@@ -37,8 +39,15 @@ class Monitor:
     """
 
     def __init__(
-        self, job: Job, storage: Storage | None = None, observer: Observer | None = None, room: Room = ample_room
+        self,
+        job: Job,
+        storage: Storage | None = None,
+        observer: Observer | None = None,
+        room: Room = ample_room,
+        *,
+        has_successor: bool = False,
     ) -> None:
+        self._has_successor = has_successor  # see `decide`
         self.job, self._storage, self._observer, self._room = job, storage, observer, room
         self._uploads: list[asyncio.Task[None]] = []
         self._current: _GenerationMonitor | None = None
@@ -58,7 +67,9 @@ class Monitor:
                 return
             archive = Archive(record, self._storage, self.job.log) if self._storage and record.spec.log_url else None
             relay = Relay(record, self.job.log, self._room)
-            self._current = _GenerationMonitor(self.job, relay, archive, self._observer, self._uploads)
+            self._current = _GenerationMonitor(
+                self.job, relay, archive, self._observer, self._uploads, self._has_successor
+            )
             if await self._current.run():
                 break
         await self.job.stop_remaining_pods()
@@ -83,7 +94,9 @@ class _GenerationMonitor:
         archive: Archive | None,
         observer: Observer | None,
         uploads: list[asyncio.Task[None]],
+        has_successor: bool,
     ) -> None:
+        self._has_successor = has_successor
         self._job, self._watched, self._relay, self._archive, self._uploads = job, job.record, relay, archive, uploads
         self._cursor = Cursor(job, relay, archive)
         self._publisher = _Publisher(observer)
@@ -93,6 +106,8 @@ class _GenerationMonitor:
         self._stop_sent = False
         self._silence = 0.0  # since the watch's last news. It counts ticks, so a freeze of this process adds nothing.
         self._stop_seen: tuple[object, float] = (None, 0.0)
+        self._steady = Stopwatch(longest_gap=2 * QUIET_TICK)
+        self._explained: str | None = None
         self._closing: asyncio.Task[bool] | None = None
 
     async def run(self) -> bool:
@@ -125,10 +140,19 @@ class _GenerationMonitor:
                     return True
             except Unreachable as error:
                 self._note_waiting(self._waiting or str(error))
+                self._raise_if_overdue(error)
         return False
 
+    def _raise_if_overdue(self, error: Unreachable) -> None:
+        """A time limit ends the task even if no machine is left that could record the stop."""
+        record, is_unseen = self._job.record, self.snapshot and self.snapshot.is_out_of_reach
+        if is_unseen and not record.stop and record.overdue_at and time.time() >= record.overdue_at:
+            raise Overdue(f"Job {record.slot} is out of reach, and its time limit has passed. {error}")
+
     async def _read(self) -> None:
-        async with contextlib.aclosing(self._job.backend.watch(self._watched)) as facts:
+        backend, record = self._job.backend, self._watched
+        watch = predecessors.watch(backend, record) if record.is_blocked else backend.watch(record)
+        async with contextlib.aclosing(watch) as facts:
             async for fact in facts:
                 self._silence = 0.0
                 if isinstance(fact, Snapshot):
@@ -155,7 +179,12 @@ class _GenerationMonitor:
 
     async def _act(self, snapshot: Snapshot) -> bool:
         before, stop_age = self._job.record, self._stop_age()
-        decision = decide(before, snapshot, time.time(), stop_age, self._silence)
+        steady_for = self._steady.read(situation(snapshot))
+        decision = decide(
+            before, snapshot, time.time(), stop_age, self._silence, steady_for, has_successor=self._has_successor
+        )
+        if decision.action == "wait" and steady_for >= before.lost_after:
+            self._explain_silence(decision.record, snapshot)
         if decision.stop and not self._stop_sent:
             with contextlib.suppress(Unreachable):  # a lost host must not keep the job from moving on
                 await self._job.backend.stop(before)
@@ -173,8 +202,13 @@ class _GenerationMonitor:
             self._uploads.append(asyncio.create_task(_discard_parts(self._archive, self._closing)))
             await asyncio.wait(self._uploads[-1:], timeout=RESTART_DELAY if self._closing.done() else 0)
         self._publisher.offer(self._job.record, snapshot)
-        is_unconfirmed = bool(before.stop and before.stop.ordered) and stop_age > before.longest_stop
-        return decision.action != "wait" or is_unconfirmed
+        return decision.action != "wait" or self._is_unconfirmed(before, stop_age)
+
+    def _is_unconfirmed(self, record: Record, stop_age: float) -> bool:
+        """Whether to stop waiting for an ordered stop. Whoever asks again for an unanswered one wants to wait."""
+        stop, first = record.stop, self._watched.stop
+        is_news = bool(stop and stop.is_unanswered and not (first and first.is_unanswered))
+        return is_news or bool(stop and stop.ordered and stop_age > record.longest_stop)
 
     def _stop_age(self) -> float:
         """Seconds since this watcher first saw the stop as it stands. The record's times are of other clocks."""
@@ -206,8 +240,20 @@ class _GenerationMonitor:
         if waiting and waiting != known:
             self._relay.note(f"Waiting: {waiting}")
 
+    def _explain_silence(self, record: Record, snapshot: Snapshot) -> None:
+        is_replaced = is_to_be_replaced(record, snapshot, time.time(), has_successor=self._has_successor)
+        if is_replaced or snapshot.is_outage or not snapshot.is_out_of_reach:
+            return
+        if (text := losses.explain_silence(record, snapshot)) != self._explained:
+            self._explained = text
+            self._relay.note(text)
+
     def _note_changes(self, before: Record, after: Record, decision: Decision) -> None:
-        if decision.action == "restart":
+        if after.stop and after.is_giving_back and not before.stop:
+            self._relay.note(after.stop.diagnosis.message)
+        elif decision.action == "restart" and not decision.diagnosis:
+            self._relay.note(f"Job {before.name} did not begin to train, and goes back to the queue.")
+        elif decision.action == "restart":
             self._relay.note(f"Restarting all ranks (restart {len(after.restarts)}), after {decision.diagnosis}")
         elif after.state != before.state:
             self._relay.note(f"Job {after.name} {'has ended:' if after.verdict else 'is now'} {after.state}.")
@@ -255,7 +301,7 @@ def _check(helpers: list[asyncio.Task[None]]) -> None:
 def _may_have_printed(record: Record, decision: Decision) -> bool:
     verdict = decision.record.verdict
     never_ran = verdict and verdict.diagnosis and verdict.diagnosis.cause in ("unschedulable", "image_pull")
-    return record.hosts is not None and not (record.spec.manifest or never_ran)
+    return record.hosts is not None and not (record.spec.manifest or never_ran or record.is_giving_back)
 
 
 async def _discard_parts(archive: Archive, closing: asyncio.Task[bool]) -> None:

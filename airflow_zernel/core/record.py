@@ -17,6 +17,8 @@ from airflow_zernel.core.transcript import Transcript
 
 # Finished records are forgotten after this long. Until then a retry can still adopt their result.
 RETENTION = 14 * 24 * 3600
+# A generation that gets as far as training deletes the ended leases, so only the last few can still be on the disk.
+MAX_ENDED_LEASES = 8
 
 Phase = Literal["queued", "starting", "running"]
 
@@ -43,6 +45,8 @@ class Stop(Model):
     at: float
     ordered: bool = False  # by Airflow, a person or a time limit, so that nothing restarts the job
     dropped_at: float | None = None  # when a node was first seen to have ended, which cuts off its peers
+    is_unanswered: bool = False  # its nodes have long been silent, so its task need not wait for them
+    requeue_after: float | None = None  # it only gives back a part of its nodes, and queues again after these seconds
 
 
 class Mark(Model):
@@ -71,6 +75,20 @@ class Restart(Model):
     counted: bool = True  # against `max_restarts`
     ran: float = 0  # seconds for which its ranks ran
     advanced: bool = True  # it got further than those before it
+    is_takeover: bool = False  # its nodes may still be running, and only their lease holds them back
+
+
+class Predecessor(Model):
+    """An earlier generation that held a lease on `checkpoint_dir`, and was given up without proof that it stopped."""
+
+    generation: int
+    created_at: float
+    target: dict[str, Any]
+    nodes: int
+    hosts: list[str]
+    lease: str
+    machines: list[str]  # those that were silent
+    may_run: bool  # False once the target or a person has given those up
 
 
 class Verdict(Model):
@@ -115,8 +133,15 @@ class Record(Model):
     phase: Phase = "queued"
     phase_since: float
     stop: Stop | None = None
+    lease: str | None = None  # the name of the one that its nodes hold on checkpoint_dir
     cursor: dict[str, Mark] = Field(default_factory=dict)
     transcript: Transcript | None = None  # of all generations, until a worker has logged it
+
+    # What it has to know of earlier generations, those of earlier tries included.
+    predecessors: list[Predecessor] = Field(default_factory=list)  # until a generation has outwaited their leases
+    is_blocked: bool = False  # other machines cannot see those leases, so nothing starts while one of them may run
+    ended_leases: list[str] = Field(default_factory=list)
+    queued_before: float = 0  # seconds, in generations that gave their place back, against `queue_timeout`
 
     # What the generations add up to.
     restarts: list[Restart] = Field(default_factory=list)
@@ -142,7 +167,13 @@ class Record(Model):
     def state(self) -> str:
         if self.verdict:
             return self.verdict.state
+        if self.is_giving_back:
+            return "queued"
         return "stopping" if self.stop else self.phase
+
+    @property
+    def is_giving_back(self) -> bool:
+        return bool(self.stop and self.stop.requeue_after is not None and not self.stop.ordered)
 
     @property
     def failure(self) -> Diagnosis | None:
@@ -160,6 +191,11 @@ class Record(Model):
     def requeues(self) -> int:
         """How many of its generations were placed, and given up before they started."""
         return self.generation - self.first_generation - len(self.restarts)
+
+    @property
+    def has_taken_over(self) -> bool:
+        """Whether the job went on without some of its machines, which showed that its lease is on a shared disk."""
+        return any(restart.is_takeover for restart in self.restarts)
 
     @property
     def lines_logged(self) -> int:
@@ -182,7 +218,23 @@ class Record(Model):
             previous.state != "succeeded" or self.spec.resume == "always"
         )
         is_url = "://" in (previous.checkpoint or "") and self.spec.checkpoint_dir and self.spec.resume != "never"
-        return self.replace(avoid=previous.avoid, checkpoint=previous.checkpoint if continues and is_url else None)
+        may_run = any(each.may_run for each in previous.predecessors)
+        return self.replace(
+            avoid=previous.avoid,
+            checkpoint=previous.checkpoint if continues and is_url else None,
+            predecessors=previous.predecessors,
+            is_blocked=may_run and (previous.is_blocked or previous.spec.checkpoint_dir != self.spec.checkpoint_dir),
+            ended_leases=previous.ended_leases,
+        )
+
+    def with_ended_leases(self, *names: str) -> Record:
+        return self.replace(ended_leases=[*self.ended_leases, *names][-MAX_ENDED_LEASES:])
+
+    def with_predecessors_ended(self) -> Record:
+        return self.replace(predecessors=[each.replace(may_run=False) for each in self.predecessors], is_blocked=False)
+
+    def time_in_queue(self, now: float) -> float:
+        return self.queued_before + now - self.phase_since
 
     def deferral_timeout(self, now: float) -> float | None:
         """Airflow ignores `execution_timeout` in a deferral. The monitor keeps it, and this covers a lost target."""
@@ -239,6 +291,10 @@ class Record(Model):
             # is never early. If it waits in a queue it is late, and the monitor still keeps the exact deadline.
             time_left=None if self.deadline is None else max(self.deadline - self.phase_since, 0),
             lost_after=self.lost_after,
+            lease=f"{self.generation}-{int(self.created_at * 1000):x}",
+            ended_leases=self.ended_leases,
+            unconfirmed_leases=[each.lease for each in self.predecessors],
+            live_leases=[each.lease for each in self.predecessors if each.may_run],
             join_timeout=spec.start_timeout,
         )
         return replace(common, **node)

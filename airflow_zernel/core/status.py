@@ -67,7 +67,7 @@ def status_of(record: Record, snapshot: Snapshot | None, now: float) -> JobStatu
     if record.verdict:
         outcome: Literal["succeeded", "failed"] = "failed" if record.verdict.diagnosis else "succeeded"
         return JobStatus(record.state, record, outcome, is_final=True, nodes_have_ended=True)
-    if snapshot is None:
+    if snapshot is None or record.is_giving_back:
         return JobStatus(record.state, record)
 
     record = accounts.advance(record, snapshot, now)

@@ -101,7 +101,8 @@ class _Submission:
         job = Job(self._backend, record, self._log, self._timeout)
         if not record.verdict:
             self._log.info(f"Stopping job {record.name} of try {record.owner.try_number} before starting a new one.")
-            await stop_job(Monitor(job, self._storage), REPLACED, extra_time=self._timeout)
+            shares_folder = record.spec.checkpoint_dir == self._draft.spec.checkpoint_dir
+            await stop_job(Monitor(job, self._storage, has_successor=shares_folder), REPLACED, extra_time=self._timeout)
             if job.record.state == "succeeded":
                 raise Conflict("The job turned out to have succeeded, which a retry adopts.")
         await job.remove()

@@ -10,7 +10,6 @@ from typing import Protocol
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import retry_until_reachable
 from airflow_zernel.core.claim import claim
-from airflow_zernel.core.decide import EXECUTION_TIMEOUT
 from airflow_zernel.core.errors import (
     BadSpec,
     Interrupted,
@@ -26,7 +25,9 @@ from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.identity import Attempt, Task
 from airflow_zernel.core.job import Job, read_intact
 from airflow_zernel.core.launch import launch, stage
+from airflow_zernel.core.limits import EXECUTION_TIMEOUT
 from airflow_zernel.core.log import Log
+from airflow_zernel.core.losses import way_out
 from airflow_zernel.core.monitor import Monitor
 from airflow_zernel.core.output.archive import Storage
 from airflow_zernel.core.output.transcribing import TaskStore, discard, replay
@@ -187,6 +188,9 @@ class Worker:
         return None
 
     async def _stop(self, job: Job, reason: Diagnosis) -> None:
+        if job.record.stop and job.record.stop.is_unanswered:
+            self._log.warning(f"The stop is not confirmed, and the job may still be running. {way_out(job.record)}")
+            return
         try:
             await stop_job(self._monitor(job), reason)
         except (Refused, Unreachable) as error:

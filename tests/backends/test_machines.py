@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support.scripts import COUNTER
-from tests.support.sites import JOB, PYTORCHJOB, SSH, on
+from tests.support.sites import JOB, LOCAL, PYTORCHJOB, SSH, on
 from tests.support.waiting import holds_for, wait_until
 
 LOST_AFTER = 8
@@ -73,7 +73,7 @@ def test_a_host_that_is_cut_off_never_trains_beside_its_replacement(site, hosts,
     pool_job.wait_for_log("restart 1 saved", timeout=200)
     assert placements(pool_job) == ["gpu1, gpu2", "gpu1, gpu3"]
     assert not hosts.processes("gpu2", site.gate)
-    steps = [line.split() for file in shared.here.glob("ledger-*") for line in file.read_text().splitlines()]
+    steps = [line.split() for file in shared.here.glob("steps-*") for line in file.read_text().splitlines()]
     times = {restart: [float(at) for which, at in steps if which == restart] for restart in "01"}
     assert max(times["0"]) < min(times["1"])
     site.open_gate()
@@ -116,21 +116,39 @@ def test_an_evicted_pod_restarts_all_of_them_together_and_costs_nothing(site, po
 
 
 @on(JOB)
-def test_the_restart_after_a_node_s_fault_prefers_any_other_node(runner, site):
+def test_the_restart_after_a_node_s_fault_is_on_another_node(runner, site, nodes):
+    """The pod is drawn to node1, so only the blame takes it elsewhere."""
     source = """
-        import os, sys, time
+        import os
+        print("running on", os.environ["NODE"])
         assert os.environ["ZERNEL_RESTART"] == "1", "CUDA error: uncorrectable ECC error encountered"
-        print("healthy")
-        while not os.path.exists(sys.argv[1]):
-            time.sleep(0.1)
         """
-    task = runner.start(source, args=[site.gate], launcher="direct", max_restarts=1, **site.arguments())
-    task.wait_for_log("] healthy", timeout=200)
-    wait_until(lambda: len(site.live()) == 1, "the kubelet to report the first pod's end")
-    (name,) = site.live()
-    affinity = site.cluster.get("Pod", name, site.namespace)["spec"]["affinity"]["nodeAffinity"]
-    (rule,) = affinity["preferredDuringSchedulingIgnoredDuringExecution"][0]["preference"]["matchFields"]
-    assert rule["operator"] == "NotIn"
-    assert f"hardware (rank 0 on {rule['values'][0]})" in task.log
-    site.open_gate()
+    on_node1 = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node1"]}]}
+    wish = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 10, "preference": on_node1}]}
+    own_node = {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
+    template = {"affinity": {"nodeAffinity": wish}, "containers": [{"name": "main", "env": [own_node]}]}
+    task = runner.run(source, launcher="direct", max_restarts=1, **site.arguments(pod_template=template))
+
     assert task.value["restarts"] == 1
+    first, second = re.findall(r"running on (node\d)", task.log)
+    assert first == "node1" != second
+    assert "hardware (rank 0 on node1)" in task.log
+
+
+@on(LOCAL, JOB)
+@pytest.mark.parametrize("handles_it", [False, True])
+def test_a_sigterm_to_the_script_s_own_process_is_a_preemption(runner, site, handles_it):
+    source = f"""
+        import os, signal, time
+        from airflow_zernel import training
+
+        if {handles_it}:
+            training.stopping()
+        if os.environ["ZERNEL_RESTART"] == "0":
+            os.kill(os.getpid(), signal.SIGTERM)
+            while not training.stopping():
+                time.sleep(0.05)
+        """
+    task = runner.run(source, launcher="direct", max_restarts=0, **site.arguments())
+    assert task.value["restarts"] == 1
+    assert "after preempted" in task.log

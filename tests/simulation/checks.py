@@ -5,6 +5,7 @@ from collections import Counter
 
 from airflow_zernel.core.errors import Interrupted, ZernelError
 from tests.simulation.airflow import TaskTimeout
+from tests.simulation.leases import SHARED
 
 LINE = re.compile(r"\[rank \d\] line (\d+) (\d+) (\d+)")
 COUNT = re.compile(r"\[node (\d+)\] \.\.\. (\d+) lines left out")
@@ -92,9 +93,10 @@ class Checks:
                 self.fail("no finished training is repeated", f"{new} began after {old}")
 
     def _is_known_success(self, generation):
-        """A success is lost with its record, with its node's last report, or to a stop that was under way."""
+        """A success is lost with its record, its machines or their last reports, or to a stop that was under way."""
         is_whole = all(agent.state == "succeeded" and not agent.has_vanished for agent in generation.agents)
-        return is_whole and not self._is_record_lost and generation not in self._rightly_stopped
+        is_lost = self._is_record_lost or (generation.was_lost and generation.lease)
+        return is_whole and not is_lost and generation not in self._rightly_stopped
 
     def on_success(self, record):
         if not record.spec.wait_for_completion:
@@ -117,9 +119,9 @@ class Checks:
             is_justified = not is_wanted or is_overdue or self._is_record_lost
         elif cause in ("timeout", "unschedulable"):
             limit = min(generation.spec.start_timeout, generation.spec.queue_timeout)
-            is_justified = is_overdue or age >= limit or record.owner.id in self._timed_out
+            is_justified = is_overdue or age >= limit or record.is_giving_back or record.owner.id in self._timed_out
         else:
-            is_justified = not record.started or self._is_record_lost
+            is_justified = not record.started or self._is_record_lost or (generation.was_lost and generation.lease)
         if generation.is_healthy and not is_justified:
             self.fail("no stop without a clear answer", f"{generation} was stopped as {cause}")
         if is_justified:
@@ -134,8 +136,15 @@ class Checks:
         if after_gc:
             is_excused = self._is_record_lost or world.lasting_faults & OUTAGES
         for generation in world.target.generations:
-            if generation.is_healthy and not (generation.is_deleted or generation in self._unseen or is_excused):
+            if generation.is_healthy and not (
+                generation.is_deleted or generation in self._unseen or is_excused or self._was_given_up(generation)
+            ):
                 self.fail("no orphan", f"{generation} runs on{' after gc' * after_gc}")
+
+    def _was_given_up(self, generation):
+        """Nothing stops a generation that was replaced while it was cut off, if its successor never gets to train."""
+        record = self._world.record()
+        return generation.was_lost and (not record or record.verdict or record.generation != generation.number)
 
     def check_lines(self, record):
         """Of the generations whose end is recorded."""
@@ -157,4 +166,16 @@ class Checks:
         has_limit = world.config.execution_timeout and clocks_agree
         causes = {*OUTAGES, "is_read_only", *(() if clocks_agree else ["has_room"])}
         is_following = holder and holder.process.watches and holder.process.is_waiting
-        return bool(world.lasting_faults & causes and is_following and not has_limit)
+        return bool(world.lasting_faults & causes and is_following and not has_limit and not self._could_heal())
+
+    def _could_heal(self):
+        """Whether the job's machines are all lost, and nothing stands in the way of a restart on others."""
+        world, record = self._world, self._world.record()
+        generation = record and world.target.generation(record)
+        if not (generation and record.lease and record.spec.checkpoint_dir == SHARED and not record.failure):
+            return False
+        spares = [machine for machine in world.target.machines.values() if machine.answers]
+        has_spares = len(spares) >= record.spec.nodes and 2 * len(spares) >= len(world.target.machines)
+        is_healthy = world.target.api.answers and not world.lasting_faults & {"has_room", "is_read_only"}
+        may_restart = record.spec.may_restart and len(record.restarts) < record.spec.restart_limit
+        return has_spares and is_healthy and may_restart and not any(each.machine.answers for each in generation.agents)

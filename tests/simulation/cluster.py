@@ -1,5 +1,6 @@
 """The backend of an in-memory cluster."""
 
+from dataclasses import replace
 from functools import partial
 
 from airflow_zernel.core.errors import Conflict, Unreachable, UnreadableRecord
@@ -59,6 +60,8 @@ class ClusterBackend(MemoryBackend):
             for agent in generation.agents:
                 generation.start(agent, time_left)
         elif not generation.agents[0].stop_requested:
+            if target.has_room_for_one and generation.agents[0].machine.answers:
+                generation.start(generation.agents[0], time_left)
             target.loop.call_later(5, self._schedule, generation, time_left)
         target.changed()
 
@@ -81,7 +84,7 @@ class ClusterBackend(MemoryBackend):
             nodes = before.nodes if before else [Node(n, "unreachable") for n in range(count)]
             silent = (Node(n.index, "unreachable", n.host, status=n.status) for n in nodes)
             nodes = tuple(old if old.presence == "ended" else new for old, new in zip(nodes, silent, strict=True))
-            return Snapshot(nodes, "the API server to answer")
+            return Snapshot(nodes, "the API server to answer", is_outage=True)
         if not generation:
             now = self.records.stored(record.slot)
             is_stopped = record.hosts is not None and not (isinstance(now, Record) and now.stop is None)
@@ -90,8 +93,21 @@ class ClusterBackend(MemoryBackend):
         nodes = tuple(self._node(agent, before and before.nodes[agent.index]) for agent in generation.agents)
         if any(node.presence in ("queued", "unreachable") for node in nodes):
             waiting = "a machine"
-        is_deleted = generation.is_deleted
-        return Snapshot(nodes, waiting, Fault("cancelled", "The job was deleted.") if is_deleted else None)
+        fault = (
+            Fault("cancelled", "The job was deleted.") if generation.is_deleted and not self._is_ours(record) else None
+        )
+        snapshot = Snapshot(nodes, waiting, fault, is_partly_placed=self._is_partly_placed(nodes))
+        generation.was_lost |= snapshot.is_out_of_reach
+        return replace(snapshot, can_replace=snapshot.is_silent and bool(record.spec.checkpoint_dir))
+
+    def _is_ours(self, record):
+        """Whether the deletion is that of a recorded stop."""
+        now = self.records.stored(record.slot)
+        return isinstance(now, Record) and now.name == record.name and now.stop and not now.stop.ordered
+
+    @staticmethod
+    def _is_partly_placed(nodes):
+        return {"queued", "up"} <= {node.presence for node in nodes}
 
     @staticmethod
     def _node(agent, known):

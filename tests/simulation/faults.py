@@ -118,6 +118,18 @@ def cut_the_power(world):
 
 
 @fault
+def lose_the_job_s_machines(world):
+    """All of them, and often for good. They are dead, or alive behind a partition."""
+    machines = [agent.machine for each in world.target.generations[-1:] for agent in each.agents]
+    if world.random.random() < 0.5:
+        _for_a_while(world, machines, 0.5, is_cut_from_airflow=True)
+        return
+    _for_a_while(world, machines, 0.5, is_on=False)
+    for generation, agent in (pair for machine in machines for pair in world.agents_on(machine)):
+        generation.kill(agent, REBOOTED)
+
+
+@fault
 def evict(world):
     for generation, agent in world.agents_on(world.some_machine()):
         generation.end(agent, "signalled")
@@ -126,6 +138,11 @@ def evict(world):
 @fault
 def take_the_room(world):
     _for_a_while(world, [world.target], has_room=False)
+
+
+@fault
+def leave_room_for_one_node(world):
+    _for_a_while(world, [world.target], has_room=False, has_room_for_one=True)
 
 
 @fault
@@ -156,7 +173,7 @@ def lose_the_record(world):
                 delete_pods(target, generation)
         elif how != "deleted":
             for _, agent in world.agents_on(machine):
-                agent.is_removed = True
+                agent.is_removed = agent.has_vanished = True
     target.changed()
 
 

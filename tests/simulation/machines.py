@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 
 from airflow_zernel.agent.protocol import ENDED
+from airflow_zernel.agent.stop_signal import NOT_A_FAILURE
 from airflow_zernel.core.facts import Fault
+from tests.simulation.leases import SHARED, Disk
 
 KEPT_LINES = 6  # a node's log is bounded
 ERROR_OUTPUT = {"error": ["Traceback (most recent call last):", "KeyError: 'x'"], "ecc": ["uncorrectable ECC error"]}
@@ -29,6 +31,7 @@ class Machine:
     is_read_only: bool = False  # for records
     cuts: int = 0
     copies: dict = field(default_factory=dict)  # of records
+    disk: Disk = field(default_factory=Disk)
 
     @property
     def answers(self):
@@ -70,6 +73,8 @@ class Generation:
         self.agents = [Agent(index, machine) for index, machine in enumerate(machines)]
         self.launched, self.has_succeeded, self._is_work_done = None, False, False
         self.is_deleted = False  # on a cluster
+        self.lease, self._plan, self._may_train = None, record.plan(), not self.spec.checkpoint_dir
+        self.was_lost = False  # the target has called all of its machines silent, and offered others
 
     def __repr__(self):
         return f"generation {self.number} (#{self.id}: {', '.join(f'{a.machine.name} {a.state}' for a in self.agents)})"
@@ -81,6 +86,19 @@ class Generation:
     @property
     def is_healthy(self):
         return all(agent.state == "running" and not agent.stop_requested for agent in self.agents)
+
+    @property
+    def holds_lease(self):
+        """An agent that is killed releases nothing."""
+        return any(agent.is_alive or agent.state == "dead" for agent in self.agents)
+
+    def lose_lease(self):
+        def end():
+            for agent in (agent for agent in self.agents if agent.is_alive):
+                self.end(agent, "lease_lost")
+                self._finish(agent)
+
+        self._loop.call_later(self._lost_after, end)
 
     def start(self, agent, time_left):
         if agent.state or agent.stop_requested:
@@ -132,17 +150,34 @@ class Generation:
                     self.end(agent, "peer_lost", source.ending, peer=source.index)
         if len(linked) == len(self.agents):
             if all(agent.state == "preparing" and agent.is_ready for agent in linked):
-                self._launch()
+                self._launch() if self._may_train else self._claim()
             elif self._is_work_done and all(agent.state == "running" for agent in linked) and not self.has_succeeded:
                 self._succeed()
         self._target.changed()
+
+    def _claim(self):
+        def go_on():
+            self._may_train = True
+            self.settle()
+
+        if self.lease:
+            return
+        self.lease, first = f"lease-{self.id}", self.agents[0]
+        disk = self._target.disk if self.spec.checkpoint_dir == SHARED else first.machine.disk
+        if isinstance(outcome := disk.claim(self, self._plan), str):
+            self.lease = None
+            self.end(first, outcome)
+            return
+        for agent in self.agents:
+            self._enter(agent, "preparing")
+        self._loop.call_later(outcome, go_on)
 
     def _become_ready(self, agent):
         agent.is_ready = True
         self.settle()
 
     def _give_up_joining(self, agent):
-        if agent.state == "preparing":
+        if agent.state == "preparing" and not self.lease:
             self.end(agent, "join_timeout")
 
     def _launch(self):
@@ -175,7 +210,7 @@ class Generation:
     def _finish(self, agent):
         if agent.is_alive:
             ending = agent.ending
-            is_own = ending and ending["node"] == agent.index and ending["reason"] not in ("requested", "peer_lost")
+            is_own = ending and ending["node"] == agent.index and ending["reason"] not in NOT_A_FAILURE
             self._enter(agent, "succeeded" if self.has_succeeded else "failed" if is_own else "stopped")
 
     def _enter(self, agent, state):
@@ -183,6 +218,8 @@ class Generation:
         agent.state = state
         agent.status = {"state": state, "node": agent.index, "age": now - agent.began}
         agent.status["ran"] = 0 if self.launched is None else now - self.launched
+        if self.lease and (self.spec.checkpoint_dir == SHARED or len(self.agents) == 1):
+            agent.status["lease"] = self.lease
         if ending:
             agent.status["ending"] = ending
         if ending and ending["reason"] == "rank_failed" and ending["node"] == agent.index:

@@ -9,6 +9,7 @@ from airflow_zernel.backends.remote.records import ReplicatedRecordStore
 from airflow_zernel.core.errors import NotStarted, Unreachable
 from airflow_zernel.core.facts import Fault, Node, Snapshot
 from tests.simulation.backend import MemoryBackend
+from tests.simulation.leases import SHARED
 from tests.simulation.machines import Generation
 
 
@@ -57,9 +58,13 @@ class PoolBackend(MemoryBackend):
     def _on(self, host, act):
         return self._target.request(self._target.machines[host], act)
 
-    def _free(self, record):
+    def _free(self, record, *, is_takeover=False):
         names = [name for name, machine in self._target.machines.items() if machine.answers]
-        if self._target.has_room and len(names) >= record.spec.nodes and self._pool.is_majority(names):
+        if (
+            self._target.has_room
+            and len(names) >= record.spec.nodes
+            and self._pool.is_majority(names, or_half=is_takeover or record.has_taken_over)
+        ):
             return sorted(names, key=lambda name: name in record.avoid)[: record.spec.nodes]
         return None
 
@@ -112,7 +117,11 @@ class PoolBackend(MemoryBackend):
             return Snapshot(nodes, None if has_room else "free hosts", has_room=has_room)
         nodes = tuple(self._node(record, generation, n, before) for n in range(record.spec.nodes))
         silent = [node.host for node in nodes if node.presence == "unreachable"]
-        return Snapshot(nodes, f"{', '.join(silent)} to answer" if silent else None)
+        is_lost = len(silent) == len(nodes) and record.spec.checkpoint_dir == SHARED
+        can_replace = bool(is_lost and generation and self._free(record, is_takeover=True))
+        if can_replace:
+            generation.was_lost = True
+        return Snapshot(nodes, f"{', '.join(silent)} to answer" if silent else None, can_replace=can_replace)
 
     def _node(self, record, generation, index, before):
         host, agent = record.hosts[index], generation and generation.agents[index]

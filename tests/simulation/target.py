@@ -5,6 +5,7 @@ import contextlib
 
 from airflow_zernel.core.errors import Unreachable
 from tests.simulation.cluster import ClusterBackend
+from tests.simulation.leases import Disk
 from tests.simulation.machines import Machine, Script
 from tests.simulation.pool import PoolBackend
 
@@ -18,7 +19,9 @@ class Target:
         self.loop, self.is_pool, self.lost_after = loop, kind == "pool", lost_after
         self.machines = {name: Machine(name) for name in (f"gpu{n + 1}" for n in range(machines))}
         self.api = Machine("the API server")  # of a cluster, which keeps its records
+        self.disk = Disk()  # that all machines share
         self.generations, self.has_room, self.admits, self.writes = [], True, True, 0
+        self.has_room_for_one = False  # a cluster that is full still places each job's first node
         self.version, self._watchers = 0, []
 
     # Hooks.

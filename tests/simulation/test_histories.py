@@ -9,9 +9,10 @@ import sys
 import pytest
 
 from airflow_zernel.bridge import supervisor
-from airflow_zernel.core import decide, job, launch, submission, worker
+from airflow_zernel.core import job, launch, limits, losses, submission, worker
 from airflow_zernel.core.errors import Unreachable
 from airflow_zernel.triggers import job as trigger
+from tests.simulation import leases
 from tests.simulation.faults import FAULTS
 from tests.simulation.world import Simulation
 
@@ -59,13 +60,18 @@ WITHOUT = {
         [(worker, "LAST_READ_TIMEOUT", math.inf)],
         "every task ends within its limits",
     ),
-    "a queue has a limit": ([(decide, "_overdue", lambda *arguments: None)], "every task ends within its limits"),
+    "a queue has a limit": ([(limits, "_overdue", lambda *arguments: None)], "every task ends within its limits"),
     "a job goes back to the queue only so often": (
         [(launch, "MAX_REQUEUES", math.inf)],
         "every task ends within its limits",
     ),
     "a trigger stops an unwanted job": ([(trigger, "stop_job", only_warn)], "no orphan"),
     "a worker stops an unwanted job": ([(worker, "stop_job", only_warn)], "no orphan"),
+    "a successor waits for the lease": ([(leases.Disk, "claim", lambda *arguments: 0)], "never two live jobs"),
+    "silent machines are given up": (
+        [(losses, "is_lost", lambda *arguments: False)],
+        "every task ends within its limits",
+    ),
     "a stop needs no write": ([(job.Job, "_stop_unrecorded", nothing)], "no orphan"),
 }
 

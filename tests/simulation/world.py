@@ -26,12 +26,20 @@ from airflow_zernel.triggers import job as trigger_module
 from tests.simulation.airflow import SLOT, TASK, Airflow, Supervisor
 from tests.simulation.checks import Checks
 from tests.simulation.faults import FAULTS
+from tests.simulation.leases import OWN, SHARED
 from tests.simulation.machines import Script
 from tests.simulation.scheduler import EPOCH, Process, Scheduler
 from tests.simulation.target import Target
 
 # The product's limits of many minutes. A history that outlasts one would otherwise be mostly retries.
-SHORTER = {"OUTAGE_TIMEOUT": 90.0, "STOP_BY_NAME_TIMEOUT": 90.0, "SILENCE_TIMEOUT": 60.0, "LONGEST_OUTAGE": 400.0}
+SHORTER = {
+    "OUTAGE_TIMEOUT": 90.0,
+    "STOP_BY_NAME_TIMEOUT": 90.0,
+    "SILENCE_TIMEOUT": 60.0,
+    "LONGEST_OUTAGE": 400.0,
+    "PATIENCE": 4.0,
+    "PAUSE": 2.0,
+}
 STUCK_AFTER, MAX_STEPS = 2000.0, 200_000
 
 
@@ -49,10 +57,11 @@ class Config:
     @classmethod
     def draw(cls, choose):
         nodes = choose((1, 1, 2, 2, 3))
-        spec = _spec(nodes, max_restarts=choose((0, 2, 2, None)), cleanup=choose(("always", "always", "never")))
+        cleanup, folder = choose(("always", "always", "never")), choose((None, SHARED, SHARED, OWN))
+        spec = _spec(nodes, max_restarts=choose((0, 2, 2, None)), cleanup=cleanup, checkpoint_dir=folder)
         return cls(
             kind=choose(("pool", "cluster")),
-            machines=choose((nodes, max(nodes, 2), 3)),
+            machines=choose((nodes, max(nodes, 2), 3, 2 * nodes)),
             spec=spec,
             retries=choose((0, 1, 2)),
             defers=choose((True, True, False)),
@@ -287,10 +296,10 @@ class _Log:
 
 
 @functools.cache
-def _spec(nodes, max_restarts, cleanup):
+def _spec(nodes, max_restarts, cleanup, checkpoint_dir):
     waits = {"wait_for_completion": False} if max_restarts is None else {"max_restarts": max_restarts}
     limits = {"queue_timeout": 40, "start_timeout": 30, "stop_grace": 2}
-    return Spec(command=["train"], nodes=nodes, cleanup=cleanup, **waits, **limits)
+    return Spec(command=["train"], nodes=nodes, cleanup=cleanup, checkpoint_dir=checkpoint_dir, **waits, **limits)
 
 
 class Simulation(contextlib.ExitStack):

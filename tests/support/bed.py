@@ -16,5 +16,9 @@ def state():
     return Path(folder) if folder else None
 
 
+def is_on(machine):
+    return (state() / "pids" / machine).exists()
+
+
 def control(*arguments, **options):
     return run_command(CHECKOUT / "tests/testbed/testbed", *arguments, **options)

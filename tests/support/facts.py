@@ -10,8 +10,8 @@ from airflow_zernel.core.spec import Spec
 
 def record(nodes=2, signatures=(), **spec):
     return Record(
-        task=Task.model_construct(),
-        owner=Attempt.model_construct(),
+        task=Task.model_construct(deployment="test", dag_id="dag", task_id="train", run_id="run", map_index=-1),
+        owner=Attempt.model_construct(try_number=1, max_tries=0),
         spec=Spec(script="train.py", nodes=nodes, **spec),
         target={},
         created_at=0,

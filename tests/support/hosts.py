@@ -79,6 +79,18 @@ class Hosts:
         """Boot the host, with its home as it was, an empty /tmp and a new boot id."""
         bed.control("power-on", host)
 
+    def reboot(self, host):
+        self.power_off(host)
+        self.power_on(host)
+
+    def unplug(self, host):
+        """Cut the host's network. Its processes run on, and still have the shared disk."""
+        turns.disturb(lambda: self.plug(host))
+        bed.control("unplug", host)
+
+    def plug(self, host):
+        bed.control("plug", host)
+
     def cut_from_airflow(self, host):
         """Drop the traffic between the host and this process, Airflow included. Its peers still reach it."""
         address = self.address(host)

@@ -1,11 +1,12 @@
 """A training script that needs no PyTorch."""
 
-# It takes a folder, and a gate: a file that lets it finish. Each rank notes each step in the folder's `ledger`.
+# It takes a folder, and a gate: a file that lets it finish. Each rank notes each step in the folder's `steps-<rank>`.
 COUNTER = """
     import os, signal, sys, time, zipfile
 
     folder, gate, resume = sys.argv[1], sys.argv[2], sys.argv[3:]
     rank, restart = os.environ["RANK"], os.environ["ZERNEL_RESTART"]
+    start = int(os.environ.get("EARLIER_STARTS", 0)) + int(restart)
     step = int(zipfile.ZipFile(resume[0]).read("last/step")) if resume else 0
     print(f"restart {restart} begins at step {step}")
 
@@ -16,8 +17,8 @@ COUNTER = """
 
     while not os.path.exists(gate):
         step += 1
-        with open(f"{folder}/ledger-{rank}", "a") as ledger:
-            ledger.write(f"{restart} {time.time()}\\n")
+        with open(f"{folder}/steps-{rank}", "a") as steps:
+            steps.write(f"{start} {time.time()}\\n")
         if rank == "0" and step % 5 == 0:
             save(f"{folder}/step-{step}.pt")
             print(f"restart {restart} saved {step}")

@@ -6,7 +6,7 @@ import asyncio
 import os
 import shlex
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -116,7 +116,7 @@ class HostsBackend:
     def watch(self, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
         if not record.hosts:
             return self._watch_for_room(record)
-        return watching.watch(self._pool, record)
+        return watching.watch(self._pool, record, partial(self._placer.can_take_over, record))
 
     async def snapshot(self, record: Record, *, with_progress: bool = False) -> Snapshot:
         return await (watching.snapshot(self._pool, record) if record.hosts else self._snapshot_of_queue(record))
@@ -198,6 +198,8 @@ class HostsBackend:
             interface=target.interface,
             master_port=target.master_port,
         )
+        if target.is_local:  # no other machine could take the job over
+            plan = replace(plan, lease=None)
         started: JoinInfo | None = await self._pool.ask(
             record.hosts[index],
             "jobs.start",

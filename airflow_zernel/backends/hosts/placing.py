@@ -57,9 +57,18 @@ class Placer:
         free = [name for name, report in reports.given.items() if not report.problems and not report.taken]
         if len(free) < self.hosts_needed(record):
             return Survey(reports, free, self._shortage(record, reports))
-        if not self._pool.is_majority(reports.given):
+        if not self._pool.is_majority(reports.given, or_half=record.has_taken_over):
             return Survey(reports, free, f"more than half of the pool to answer ({_list(reports.missing.values())})")
         return Survey(reports, free, None)
+
+    async def can_take_over(self, record: Record, lease: str) -> bool:
+        """Whether the hosts that a restart would get, without the generation's own, are free and see its lease."""
+        survey, needed = await self.survey(record), self.hosts_needed(record)
+        spares = [name for name in survey.free if name not in (record.hosts or ())][:needed]
+        where = {"checkpoint_dir": record.spec.checkpoint_dir, "job": record.slot, "name": lease}
+        seen = await at_once({host: self._pool.request(host, "lease.is_visible", where) for host in spares})
+        has_room = sum(bool(reply.result) for reply in seen.given.values()) == needed
+        return has_room and self._pool.is_majority(survey.reports.given, or_half=True)
 
     async def place(self, record: Record) -> list[str] | None:
         backoff = Backoff()

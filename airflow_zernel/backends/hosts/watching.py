@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 import time
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,12 +16,15 @@ from airflow_zernel.core.backoff import Backoff
 from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.facts import Fault, Lines, Node, Snapshot, parse_event
 from airflow_zernel.core.record import Record
-from airflow_zernel.core.tasks import cancel_all
+from airflow_zernel.core.tasks import cancel_all, result_of
 
 # The pause between requests to a node that prints steadily. In a large job it grows with the nodes, as the work would.
 BATCH_SECONDS, BATCH_SECONDS_PER_NODE = 0.05, 0.0025
 # A node whose status counts lines that have not come for this long is not being recorded.
 UNRECORDED_SECONDS = 5.0
+SPARE_POLL_SECONDS = 3.0
+
+CanTakeOver = Callable[[str], Awaitable[bool]]  # given the lease's name
 
 _FAULTS: dict[Loss, Fault] = {
     "lease": Fault("preempted", "Another task took the node's GPUs before the node had started."),
@@ -42,10 +45,11 @@ async def snapshot(pool: Pool, record: Record) -> Snapshot:
     return _combine(watchers)
 
 
-async def watch(pool: Pool, record: Record) -> AsyncGenerator[Snapshot | Lines, None]:
+async def watch(pool: Pool, record: Record, can_take_over: CanTakeOver) -> AsyncGenerator[Snapshot | Lines, None]:
     watchers = [_NodeWatcher(pool, record, index) for index in range(record.spec.nodes)]
     polls = {asyncio.create_task(watcher.poll()): watcher for watcher in watchers}
     shown: Snapshot | None = None
+    spares = _SpareSearch(record, can_take_over)
     try:
         while polls:
             # The first snapshot waits for every node, since a guess could be taken for a fact.
@@ -59,11 +63,42 @@ async def watch(pool: Pool, record: Record) -> AsyncGenerator[Snapshot | Lines, 
                 if watcher.node.presence != "ended":
                     polls[asyncio.create_task(watcher.poll())] = watcher
                 await asyncio.sleep(0)
-            if (current := _combine(watchers)) != shown:
+            if (current := await spares.add_to(_combine(watchers))) != shown:
                 yield (shown := current)
         await asyncio.Event().wait()
     finally:
         await cancel_all(polls)
+        await spares.close()
+
+
+class _SpareSearch:
+    """Looks for other hosts while all of a generation's are silent. It holds up no news of those."""
+
+    def __init__(self, record: Record, can_take_over: CanTakeOver) -> None:
+        self._record, self._can_take_over = record, can_take_over
+        self._search: asyncio.Task[None] | None = None
+        self._has_found = False
+
+    async def add_to(self, snapshot: Snapshot) -> Snapshot:
+        """Polls of silent hosts keep failing, so this is called every few seconds while there is anything to add."""
+        lease = self._record.lease or snapshot.lease
+        if not (lease and snapshot.is_out_of_reach):
+            await self.close()
+        elif not self._search:
+            self._search = asyncio.create_task(self._keep_searching(lease))
+        elif self._search.done():
+            result_of(self._search)
+        return replace(snapshot, can_replace=self._has_found)
+
+    async def close(self) -> None:
+        if self._search:
+            await cancel_all([self._search])
+        self._search, self._has_found = None, False
+
+    async def _keep_searching(self, lease: str) -> None:
+        while True:
+            self._has_found = await self._can_take_over(lease)
+            await asyncio.sleep(SPARE_POLL_SECONDS)
 
 
 class _NodeWatcher:

@@ -79,10 +79,10 @@ class Pool:
         """Return the id of the state folder of a host that has answered. Hosts that share it have the same."""
         return self._hosts[name].disk
 
-    def is_majority(self, names: Iterable[str]) -> bool:
-        """Any two majorities have a host in common. The first host breaks a tie."""
+    def is_majority(self, names: Iterable[str], *, or_half: bool = False) -> bool:
+        """Any two majorities have a host in common. The first host breaks a tie, unless any half is to count."""
         members = set(names).intersection(self.names)
-        return 2 * len(members) + (self.names[0] in members) > len(self.names)
+        return 2 * len(members) + (or_half or self.names[0] in members) > len(self.names)
 
     async def close(self) -> None:
         names, self._hosts = list(self._hosts), {}

@@ -2,6 +2,8 @@
 
 A generation starts only once its own hosts and a majority of the pool hold its record, and a job changes owner only
 through a majority. So a reader who hears from a majority, or misses fewer hosts than a job has, cannot overlook it.
+For a job that has taken over from lost hosts, any half is enough, or a pool of two could not heal. A reader who hears
+only the other half may then start it again, and the lease on its checkpoint_dir lets only one of the two train.
 
 All other writes need only one host, so that a job can end while half of its pool is away. Copies can therefore differ.
 No copy is replaced before it has been read, and a reader merges them: a job only ever moves forward.
@@ -73,7 +75,9 @@ class ReplicatedRecordStore:
             stored = await at_once({name: self._store_on(name, newest, copy) for name, copy in behind.items()})
             copies.missing |= stored.missing
             holders -= {name for name in behind if not stored.given.get(name)}
-        if not (holders.issuperset(record.hosts or ()) and self._pool.is_majority(holders)):
+        if not (
+            holders.issuperset(record.hosts or ()) and self._pool.is_majority(holders, or_half=record.has_taken_over)
+        ):
             error = copies.error("A job starts only when its own hosts, and more than half of the pool, answer.")
             raise error if copies.missing else Unreachable("The job's record is changing.")
 

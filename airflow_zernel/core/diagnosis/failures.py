@@ -37,7 +37,8 @@ class Failure:
 
     @cached_property
     def output(self) -> ErrorOutput:
-        if self.signal == signal.SIGKILL:  # It had no chance to say why, whatever it was printing.
+        is_preempted = self.signal == signal.SIGTERM and not self.exit["told"]
+        if self.signal == signal.SIGKILL or is_preempted:  # It had no chance to say why, whatever it was printing.
             return ErrorOutput(self.exit["tail"][-error_output.PLAIN_LINES :])
         return error_output.read(self.exit["tail"], self.matcher, crashed=not 0 < self.exit["code"] < 128)
 

@@ -24,7 +24,13 @@ from airflow_zernel.core.spec import Cause
 MAX_MESSAGE_LENGTH = 12_000
 MAX_NAMED_PATTERNS = 5
 # The agent itself decided these, so there is nothing to find out.
-DECIDED: dict[str, Cause] = {"bad_spec": "bad_spec", "timeout": "timeout", "diverged": "diverged"}
+DECIDED: dict[str, Cause] = {
+    "bad_spec": "bad_spec",
+    "timeout": "timeout",
+    "diverged": "diverged",
+    "lease_lost": "node_lost",
+    "cannot_take_over": "node_lost",
+}
 WORKER_KILLED = re.compile(r"killed by signal: Killed|exited unexpectedly|SIGKILL")
 GPU_ERROR = re.compile(r"(?i)cuda|nccl|cublas|cudnn")
 STOPPED_ON_REQUEST = re.compile(r"KeyboardInterrupt|SystemExit|SignalException|SIGTERM|signal: Terminated")
@@ -85,6 +91,7 @@ class _Evidence:
         yield from (each.diagnosis("user_error") for each in unprompted if each.is_script_error)
         if stop is None or stop.diagnosis.cause == "preempted":  # a later signal is probably our own
             yield from self._endings_for("signalled", "preempted")
+            yield from (each.diagnosis("preempted") for each in unprompted if each.signal == signal.SIGTERM)
         yield from self._losses()
         yield from (each.diagnosis("unknown", each.advice) for each in unprompted if each.is_unclear)
         yield from faults

@@ -17,10 +17,10 @@ from airflow_zernel.bridge.versions import AirflowTaskTimeout
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import retry_until_reachable
 from airflow_zernel.core.blocking import BlockingLoop
-from airflow_zernel.core.decide import EXECUTION_TIMEOUT
 from airflow_zernel.core.errors import Interrupted, Refused, Unreachable, ZernelError, known_to_exist
 from airflow_zernel.core.identity import Task
 from airflow_zernel.core.job import OUTAGE_TIMEOUT
+from airflow_zernel.core.limits import EXECUTION_TIMEOUT
 from airflow_zernel.core.record import Diagnosis, Record
 from airflow_zernel.core.setbacks import Setbacks, TriggerFailure, is_outage
 from airflow_zernel.core.worker import LAST_READ_TIMEOUT, Worker, explain

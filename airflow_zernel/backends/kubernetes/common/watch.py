@@ -86,4 +86,4 @@ class GenerationWatch:
     def _during_outage(self, why: str) -> Snapshot:
         last = self._last or Snapshot(tuple(Node(index, "unreachable") for index in range(self._record.spec.nodes)))
         nodes = (node if node.presence == "ended" else replace(node, presence="unreachable") for node in last.nodes)
-        return Snapshot(tuple(nodes), why, last.fault)
+        return Snapshot(tuple(nodes), why, last.fault, is_outage=True)

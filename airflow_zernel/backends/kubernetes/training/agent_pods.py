@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from contextlib import suppress
+from pathlib import PurePosixPath
 from typing import cast
 
 from airflow_zernel.agent.protocol import ENDED, Status
@@ -13,6 +14,11 @@ from airflow_zernel.backends.kubernetes.common.evictions import eviction_fault
 from airflow_zernel.backends.kubernetes.common.pods import is_alive
 from airflow_zernel.backends.kubernetes.training.output import AgentOutput
 from airflow_zernel.core.facts import Fault, Presence
+
+# What runtimes report of a container that they find dead, or do not find, when their machine has booted.
+LOST_REASONS, LOST_EXIT_CODE = ("Unknown", "ContainerStatusUnknown"), 255
+KILLED_EXIT_CODE = 137
+OWN_VOLUMES = {"emptyDir", "ephemeral"}
 
 
 class AgentPod:
@@ -31,7 +37,7 @@ class AgentPod:
         own: Object = next(
             (each for each in dig(pod, "status", "containerStatuses") or () if each["name"] == self._container), {}
         )
-        ended = dig(own, "lastState", "terminated") or dig(own, "state", "terminated")
+        ended = self._reported_end = dig(own, "lastState", "terminated") or dig(own, "state", "terminated")
         # The kubelet makes up such an end for a container that never began, too.
         if dig(ended, "reason") != "ContainerStatusUnknown" or self.started:
             self._ended = self._ended or ended
@@ -105,9 +111,30 @@ class AgentPod:
             return eviction_fault(self.name, self.eviction)
         if fault := pod_faults.disruption(self.pod):
             return fault
-        if self.is_deleted or not (self._ended and self.output.is_read):
+        if self.is_deleted or (self.started and not self.output.is_read):
             return None
-        return pod_faults.exit_fault(self.pod, self._ended, has_verdict=self.state in ENDED)
+        if self.state not in ENDED and (fault := self._loss()):
+            return fault
+        return pod_faults.exit_fault(self.pod, self._ended, has_verdict=self.state in ENDED) if self._ended else None
+
+    def may_share(self, path: str) -> bool:
+        """Whether another pod may see that folder. Only its agent knows where a path with a `~` leads."""
+        spec = self.pod["spec"]
+        own: Object = next((each for each in spec["containers"] if each["name"] == self._container), {})
+        mounts = [each for each in own.get("volumeMounts", ()) if PurePosixPath(path).is_relative_to(each["mountPath"])]
+        if not mounts:
+            return path.startswith("~")
+        name = max(mounts, key=lambda mount: len(mount["mountPath"]))["name"]
+        return any(each["name"] == name and OWN_VOLUMES.isdisjoint(each) for each in spec.get("volumes", ()))
+
+    def _loss(self) -> Fault | None:
+        reason, code = dig(self._reported_end, "reason"), dig(self._reported_end, "exitCode")
+        if reason in LOST_REASONS or (code == LOST_EXIT_CODE and self.status):
+            message = f"The container of pod {self.name} was found dead, as after a restart of its node."
+            return Fault("node_lost", message, "To see why, run `journalctl --boot=-1` on the node.")
+        if code == KILLED_EXIT_CODE and reason != "OOMKilled" and self.status:
+            return Fault("node_lost", f"The agent in pod {self.name} was killed.", "Look in the node's kernel log.")
+        return None
 
 
 def stream_name(node: int, pod: Object) -> str:

@@ -9,6 +9,7 @@ from airflow_zernel.backends.kubernetes.api.resources import Object, condition, 
 from airflow_zernel.backends.kubernetes.common import pod_faults, queues
 from airflow_zernel.backends.kubernetes.common.explanations import Explanations
 from airflow_zernel.backends.kubernetes.common.wait_reasons import StartWait
+from airflow_zernel.backends.kubernetes.training import placement
 from airflow_zernel.backends.kubernetes.training.agent_pods import AgentPod
 from airflow_zernel.backends.kubernetes.training.building.builders import JobBuilder
 from airflow_zernel.core.facts import Fault, Node, Presence, Snapshot
@@ -37,11 +38,21 @@ class TrainingState:
         if all(node.status and node.status.get("state") == "succeeded" for node in nodes):
             return Snapshot(nodes)
         if self.is_deleted:
-            return Snapshot(nodes, fault=self._deletion_fault())
+            return Snapshot(nodes, fault=self._deletion_fault(), can_replace=self._can_replace)
         is_waiting = any(node.presence in ("queued", "starting") and not node.status for node in nodes)
         fault = self._suspension_fault() or (self._start_fault() if is_waiting else None)
-        obstacle = pod_faults.start_obstacle(self.unstarted, self.explanations.events)
-        return Snapshot(nodes, self._wait_reason() if is_waiting and not fault else None, fault, obstacle=obstacle)
+        pods = [agent.pod for agent in self._all_agents if not agent.is_over]
+        return Snapshot(
+            nodes,
+            (self._wait_reason() if is_waiting and not fault else None) or self._silence(),
+            fault,
+            obstacle=pod_faults.start_obstacle(self.unstarted, self.explanations.events),
+            can_replace=self._can_replace,
+            is_partly_placed=placement.is_partly_placed(
+                self.job, pods, self.explanations, lacks_pods=bool(self.absent)
+            ),
+            awaits_machine=placement.awaits_machine(pods, self.explanations),
+        )
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
@@ -110,6 +121,17 @@ class TrainingState:
         return self.builder.restarts_pods_itself and any(
             agent.state == "failed" or dig(agent.verdict, "state") == "failed" for agent in failed
         )
+
+    @cached_property
+    def _can_replace(self) -> bool:
+        """We may not list the cluster's nodes, so only the pods' volumes are checked."""
+        folder, agents = self.builder.record.spec.checkpoint_dir, self._all_agents
+        is_silent = Snapshot(self.nodes).is_silent
+        return bool(is_silent and folder and agents and all(agent.may_share(folder) for agent in agents))
+
+    def _silence(self) -> str | None:
+        machines = dict.fromkeys(node.host for node in self.nodes if node.host and node.presence == "unreachable")
+        return f"The cluster does not hear from {', '.join(machines)}." if machines else None
 
     def _node(self, index: int) -> Node:
         agents = self.agents.get(index, [])

@@ -113,6 +113,8 @@ def _defaults(options: TargetOptions, record: Record, chosen: Object, base: Obje
     if record.avoid:
         elsewhere = [{"key": "metadata.name", "operator": "NotIn", "values": [node]} for node in record.avoid]
         preferred = [{"weight": 100, "preference": {"matchFields": elsewhere}}]
+        if elsewhere[1:]:  # If only blamed nodes have room, the last one to be blamed is still the last choice.
+            preferred.append({"weight": 50, "preference": {"matchFields": elsewhere[-1:]}})
         affinity = {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}}
         yield "avoiding faulty nodes", _spec(affinity=affinity)
     if deadline := _pod_deadline(record):
