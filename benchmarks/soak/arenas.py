@@ -12,12 +12,13 @@ import psutil
 
 from airflow_zernel import targets
 from tests.support import bed
+from tests.support.nodes import Nodes
 from tests.support.waiting import wait_until
 
 SCRIPT = Path(__file__).with_name("train.py")
 LOST_AFTER, STOP_GRACE = 5, 1
-# `aim(folder, node)` gets ready, and returns what strikes. A silence leaves a node that cannot be asked, so the
-# provider waits, on purpose, until it must have stopped. Its strike may return a repair, for when training goes on.
+# `aim(folder, node)` gets ready, and returns what strikes. A strike may return a repair, for when training goes on.
+# A silence leaves a node that cannot be asked, so the provider waits, on purpose, until it cannot write any more.
 Fault = namedtuple("Fault", "kind name aim")
 Step = namedtuple("Step", "born number at")
 
@@ -112,7 +113,7 @@ class PodArena(Arena):
     name = "Pods"
 
     def __init__(self, cluster, namespace):
-        self._cluster, self._namespace = cluster, namespace
+        self._cluster, self._namespace, self._nodes = cluster, namespace, Nodes(cluster)
         options = {"kind": "Job", "volumes": {"/mnt": f"host:{cluster.shared_host_path}"}, "lost_after": LOST_AFTER}
         self.arguments = {
             "target": targets.kubernetes(cluster.conn_id, namespace=namespace, **options),
@@ -121,13 +122,27 @@ class PodArena(Arena):
 
     def faults(self):
         def at_the_pod(strike):
-            return lambda folder, node: partial(strike, self._pod(node), self._namespace)
+            return lambda folder, node: partial(strike, self._pod(node)["metadata"]["name"], self._namespace)
 
+        def at_the_node(strike, repair):
+            def hit(name):
+                strike(name)
+                return partial(repair, name)
+
+            return lambda folder, node: partial(hit, self._pod(node)["spec"]["nodeName"])
+
+        nodes = self._nodes
+        drain = partial(nodes.drain, namespace=self._namespace)
         return [
             *super().faults(),
             Fault("Eviction", "pod evicted", at_the_pod(self._cluster.evict)),
             Fault("Eviction", "pod deleted", at_the_pod(partial(self._cluster.delete, "Pod"))),
             Fault("Silence", "pod deleted by force", at_the_pod(self._delete_by_force)),
+            Fault("Eviction", "node drained", at_the_node(drain, nodes.uncordon)),
+            Fault("Silence", "power cut", at_the_node(nodes.power_off, nodes.power_on)),
+            Fault("Silence", "partition", at_the_node(nodes.unplug, nodes.plug)),
+            Fault("Silence", "node reclaimed", at_the_node(nodes.reclaim, nodes.power_on)),
+            Fault("Silence", "node rebooted", at_the_node(nodes.reboot, nodes.power_on)),
         ]
 
     def launch_bare(self, folder, steps):
@@ -156,4 +171,4 @@ class PodArena(Arena):
     def _pod(self, node):
         selector = f"airflow-zernel/job,batch.kubernetes.io/job-completion-index={node}"
         pods = self._cluster.list("Pod", self._namespace, selector)
-        return max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])["metadata"]["name"]
+        return max(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])

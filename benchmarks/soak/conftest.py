@@ -8,7 +8,7 @@ RESULTS = pytest.StashKey()
 
 def pytest_addoption(parser):
     parser.addoption("--seed", type=int, default=1, help="chooses the order of the faults, their nodes and their steps")
-    parser.addoption("--faults", type=int, default=20, help="in each arena; 6 gives one of each kind")
+    parser.addoption("--faults", type=int, default=20, help="in each arena; 11 gives one of each kind")
 
 
 @pytest.fixture

@@ -19,7 +19,8 @@ from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.optin, pytest.mark.exclusive, pytest.mark.timeout(4 * 3600)]
 
-STEPS_PER_FAULT = 40  # the job must not run out of steps before the faults do
+# The job must not run out of steps before the faults do. Nodes that are cut off together train on for a while.
+STEPS_PER_FAULT, SPARE_STEPS = 40, 1500
 FAULTS_PER_BASELINE = 7
 TIMEOUT = 240
 DAG = "from airflow.sdk import DAG\nfrom {} import {} as Task\nwith DAG(DAG_ID):\n    Task(task_id='it', **{})"
@@ -71,7 +72,7 @@ def mix(kinds, count, chance):
 class Soak:
     def __init__(self, airflow, arena, result):
         self.arena, self.result, self.folder, self.undisturbed = arena, result, Folder(), None
-        self.steps = (result.planned + 2) * STEPS_PER_FAULT
+        self.steps = result.planned * STEPS_PER_FAULT + SPARE_STEPS
         (self.folder.here / "pace").touch()
         arguments = {
             "script": SCRIPT.name,
@@ -112,8 +113,10 @@ class Soak:
         self.result.loads.append(os.getloadavg()[0])
         what = f"{self.arena.name} {self.result.healed}: {fault.name}"
         print(f"{what}, at {began:.2f}: step {first.number:.0f} after {first.at - began:.1f} s")
-        if fault.kind == "Silence" and repair:
+        if callable(repair):
+            (self.folder.here / "hold").touch()
             repair()
+            (self.folder.here / "hold").unlink()
 
     def measure_baselines(self, phase):
         """Between the faults, so that they meet the same load.
