@@ -1,5 +1,6 @@
 """The log page of a task that has ended has the job's output, each line once, however Airflow is deployed."""
 
+import json
 import re
 
 import pytest
@@ -114,10 +115,11 @@ def test_a_long_log_shows_its_ends_and_says_where_the_rest_is(job, airflow):
     gap = next(index for index, number in enumerate(numbers) if number != index)
     assert numbers[gap:] == list(range(numbers[gap], count))
     assert min(gap, len(numbers) - gap) * 100 > 3_000_000
-    ((left_out, folder),) = re.findall(r"(\d+) lines are left out here\..*own log has them: [^:]+:(\S+)\. Set", page)
-    assert int(left_out) == count - len(numbers)
+    ((left_out, folder),) = re.findall(r"(\d+) lines of the live log are left .* has them: [^:]+:(\S+)\. Set", page)
     files = (airflow.disk("triggerer") / "airflow" / folder.removeprefix(f"{airflow.home}/")).iterdir()
-    assert any(f"said 0 0 {gap} " in file.read_text() for file in files)
+    live_log = "\n".join(json.loads(entry)["event"] for file in files for entry in file.read_text().splitlines())
+    assert f"said 0 0 {gap} " in live_log
+    assert int(left_out) == len(said(live_log)) + live_log.count("left out of the live log") - len(numbers)
     if airflow.store:
         uploads = airflow.store.read(f"airflow/dag_id={job.dag.dag_id}/")
         assert sum(len(text) for key, text in uploads.items() if ".trigger." in key) == 0

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -17,8 +18,10 @@ from airflow_zernel.core.record import Mark, Record
 CHARACTERS_PER_SECOND = 400_000
 ENTRIES_PER_SECOND = 1000
 ENTRY_CHARACTERS = 4096
-# Past this much unlogged output, the noisiest node's oldest lines are left out, so the newest always get through.
-BACKLOG_CHARACTERS = 2_000_000
+# Past this much unlogged output, the noisiest node loses the lines between its beginning and its newest.
+BACKLOG_CHARACTERS, BEGINNING_CHARACTERS = 8_000_000, 3_500_000
+# Only so many jobs of a process may hold that much at once. The others hold a quarter, all of it the newest.
+MAX_LARGE_BACKLOGS = 8
 # Of all nodes together: what is still logged of a backlog that there is no time for.
 LAST_LINES = 200
 MAX_NOTES = 100
@@ -27,6 +30,7 @@ MAX_NOTES = 100
 Room = Callable[[], Awaitable[None]]
 
 _pace = Pace()
+_large_backlogs: weakref.WeakSet[Relay] = weakref.WeakSet()
 
 
 async def ample_room() -> None:
@@ -39,6 +43,7 @@ class _Stream:
     received: int
     backlog: deque[Lines] = field(default_factory=deque)
     size: int = 0
+    beginning: int = 0  # how many batches at the front of the backlog
     unnumbered_left_out: int = 0
 
 
@@ -48,7 +53,7 @@ class Relay:
     def __init__(self, record: Record, log: Log, room: Room = ample_room) -> None:
         self._spec, self._log, self._room = record.spec, log, room
         self._streams = {name: _Stream(mark, mark.lines) for name, mark in record.cursor.items()}
-        self._size, self._is_hurried = 0, False
+        self._size, self._added, self._is_hurried = 0, 0, False
         self._notes: deque[str] = deque(maxlen=MAX_NOTES)
         self._cut_off: set[int] = set()
         self._busy, self._idle = asyncio.Event(), asyncio.Event()
@@ -71,12 +76,15 @@ class Relay:
                 return
             batch, stream.received = batch.without(max(stream.received - batch.first, 0)), end
         stream.backlog.append(batch)
-        self._resize(stream, _size(batch))
-        while self._size > BACKLOG_CHARACTERS:
+        stream.beginning += self._added < BEGINNING_CHARACTERS
+        self._added += (size := _size(batch))
+        self._resize(stream, size)
+        while self._is_overfull():
             noisiest = max(self._streams.values(), key=lambda stream: stream.size)
             if len(noisiest.backlog) == 1:
                 break
-            self._drop_oldest(noisiest)
+            noisiest.beginning = min(noisiest.beginning, len(noisiest.backlog) - 2) if self in _large_backlogs else 0
+            self._drop(noisiest)
         self._wake()
 
     def note(self, text: str) -> None:
@@ -111,9 +119,11 @@ class Relay:
             while await self._busy.wait():
                 while self._notes or any(stream.backlog for stream in self._streams.values()):
                     await self._log_round()
+                _large_backlogs.discard(self)
                 self._busy.clear()
                 self._idle.set()
         finally:
+            _large_backlogs.discard(self)
             self._idle.set()
 
     async def _log_round(self) -> None:
@@ -131,20 +141,30 @@ class Relay:
         self._idle.clear()
         self._busy.set()
 
+    def _is_overfull(self) -> bool:
+        if self._size <= BACKLOG_CHARACTERS // 4:
+            return False
+        if len(_large_backlogs) < MAX_LARGE_BACKLOGS:
+            _large_backlogs.add(self)
+        return self._size > BACKLOG_CHARACTERS or self not in _large_backlogs
+
     def _is_shown(self, node: int) -> bool:
         return self._spec.log_nodes is None or node in self._spec.log_nodes
 
     def _keep_last(self, stream: _Stream, lines: int) -> None:
         excess = sum(len(batch.lines) for batch in stream.backlog) - lines
+        stream.beginning = 0
         while excess > 0:
-            batch = self._drop_oldest(stream)
+            batch = self._drop(stream)
             if (excess := excess - len(batch.lines)) < 0:
                 stream.backlog.appendleft(batch.without(len(batch.lines) + excess))
                 stream.unnumbered_left_out += excess if batch.first is None else 0
                 self._resize(stream, _size(stream.backlog[0]))
 
-    def _drop_oldest(self, stream: _Stream) -> Lines:
-        dropped = stream.backlog.popleft()
+    def _drop(self, stream: _Stream) -> Lines:
+        """Leave out the oldest batch after the beginning."""
+        dropped = stream.backlog[stream.beginning]
+        del stream.backlog[stream.beginning]
         stream.unnumbered_left_out += len(dropped.lines) if dropped.first is None else 0
         self._resize(stream, -_size(dropped))
         return dropped
@@ -157,7 +177,9 @@ class Relay:
             batch = stream.backlog.popleft()
             shown = self._is_shown(batch.node)
             first = stream.logged.lines if batch.first is None else batch.first
-            missing, stream.unnumbered_left_out = first - stream.logged.lines + stream.unnumbered_left_out, 0
+            missing = first - stream.logged.lines
+            if not stream.beginning:
+                missing, stream.unnumbered_left_out = missing + stream.unnumbered_left_out, 0
             if missing and shown:
                 entry.append(f"[node {batch.node}] ... {missing} lines left out of the live log. {self._hint()}")
             taken = 0 if shown else len(batch.lines)
@@ -168,6 +190,8 @@ class Relay:
             if taken < len(batch.lines):
                 stream.backlog.appendleft(batch.without(taken))
                 self._resize(stream, _size(stream.backlog[0]))
+            elif stream.beginning:
+                stream.beginning -= 1
             stream.logged = Mark(lines=first + (0 if batch.first is None else taken), position=batch.position)
         if entry:
             self._log.info("\n".join(entry))

@@ -191,7 +191,8 @@ async def discard(transcript: Transcript, store: TaskStore) -> None:
 def _gap(lines: int, transcript: Transcript, log_dir: str | None) -> str:
     rest = f"The triggerer's own log has them: {', '.join(transcript.whole_logs)}. Set log_dir to keep whole logs."
     rest = f"The whole log is in {log_dir}." if log_dir else rest
-    return f"... {lines} lines are left out here. This page shows the first and the last {END_BYTES >> 20} MiB. {rest}"
+    shown = f"This page shows the first and the last {END_BYTES >> 20} MiB."
+    return f"... {lines} lines of the live log are left out here. {shown} {rest}"
 
 
 def _keep_ends(pieces: list[Piece]) -> list[Piece]:

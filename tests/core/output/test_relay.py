@@ -1,5 +1,6 @@
 import asyncio
-import re
+import dataclasses
+import itertools
 from types import SimpleNamespace
 
 import pytest
@@ -8,6 +9,7 @@ from airflow_zernel.core.facts import Lines, parse_event
 from airflow_zernel.core.output import relay as relay_module
 from airflow_zernel.core.output.relay import Relay
 from airflow_zernel.core.record import Mark
+from airflow_zernel.core.tasks import cancel_all
 from tests.support.logs import ListLog
 from tests.support.records import draft
 
@@ -46,13 +48,38 @@ def test_it_resumes_in_the_middle_of_a_batch():
     assert lines == ["[rank 0] 3"]
 
 
-def test_a_noisy_node_loses_its_oldest_lines_and_a_quiet_one_none(monkeypatch):
-    monkeypatch.setattr(relay_module, "BACKLOG_CHARACTERS", 5000)
-    lines, _ = relayed([batch(0, 1, node=1), *(batch(first, 100) for first in range(0, 10_000, 100))])
-    shown = [line for line in lines if line.startswith("[rank 0]")]
-    [left_out] = re.findall(r"(\d+) lines left out", "\n".join(lines))
-    assert shown == [f"[rank 0] {n}" for n in range(int(left_out), 10_000)]
-    assert "[rank 1] 0" in lines
+@pytest.fixture
+def small_backlog(monkeypatch):
+    monkeypatch.setattr(relay_module, "BACKLOG_CHARACTERS", 8000)
+    monkeypatch.setattr(relay_module, "BEGINNING_CHARACTERS", 3000)
+
+
+@pytest.mark.parametrize("is_numbered", [True, False])
+def test_a_noisy_node_keeps_its_beginning_and_its_end_and_a_quiet_one_all(small_backlog, is_numbered):
+    noisy = [batch(first, 100) for first in range(0, 10_000, 100)]
+    noisy = noisy if is_numbered else [dataclasses.replace(each, first=None) for each in noisy]
+    lines, _ = relayed([batch(0, 1, node=1), *noisy])
+
+    lines.remove("[rank 1] 0")
+    assert lines.pop(300).startswith("[node 0] ... 9500 lines left out")
+    assert lines == [f"[rank 0] {n}" for n in (*range(300), *range(9800, 10_000))]
+
+
+def test_only_a_few_jobs_at_once_hold_a_large_backlog(small_backlog):
+    async def first_lines():
+        logs = [ListLog() for _ in range(relay_module.MAX_LARGE_BACKLOGS + 1)]
+        relays = [Relay(draft(), log) for log in logs]
+        for relay, first in itertools.product(relays, range(0, 500, 100)):
+            relay.add(batch(first, 100))
+        running = [asyncio.create_task(relay.run()) for relay in relays]
+        await asyncio.gather(*(relay.flush(60) for relay in relays))
+        await cancel_all(running)
+        return [log[0].partition("\n")[0] for log in logs]
+
+    for _ in range(2):  # the places are free again
+        *whole, cut = asyncio.run(first_lines())
+        assert set(whole) == {"[rank 0] 0"}
+        assert cut.startswith("[node 0] ... 400 lines left out")
 
 
 def test_nodes_that_do_not_print_still_move_the_cursor():

@@ -38,7 +38,7 @@ async def page(transcript, xcoms, log_dir=None):
     await transcribing.replay(transcript, xcoms, log, log_dir)
     text = "\n".join(log)
     numbers = [int(number) for number in re.findall(r"^(\d{9}) \w{90}$", text, re.MULTILINE)]
-    return text, numbers, sum(map(int, re.findall(r"(\d+) lines are left out", text)))
+    return text, numbers, sum(map(int, re.findall(r"(\d+) lines of the live log are left out", text)))
 
 
 def run(test):
