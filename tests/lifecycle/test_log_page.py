@@ -88,8 +88,10 @@ def test_what_a_triggerer_saw_before_it_shut_down_outlasts_the_pod(job, airflow)
     job.site.cluster.evict(job.site.live()[0], job.site.namespace)
     wait_until(lambda: not job.site.cluster.list("Pod", job.site.namespace), "the pod and its log to go")
     airflow.triggerer.start()
+    cue(job, 1, 1)
 
-    assert said(final_page(task.wait("failed", "success"), "finished 0 0"))[:300] == all_of([300])
+    page = final_page(task.wait("success"), "finished 1 1")
+    assert said(page) == [each for each in all_of([300, 5], generations=2) if each[:2] != (0, 1)]
 
 
 @pytest.mark.long
