@@ -65,6 +65,7 @@ class SplitAirflow(Airflow):
     def _start_backing_services(self):
         worker_port, trigger_port = workspace.free_ports(2)
         logging = {"worker_log_server_port": worker_port, "trigger_log_server_port": trigger_port}
+        logging["triggerer_log_server_port"] = trigger_port  # The API server of Airflow 3.1 reads this name.
         if self.store:
             self.store.start()
             folder = f"s3://{self.store.bucket}/airflow"
