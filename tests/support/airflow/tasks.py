@@ -83,13 +83,9 @@ class Task:
 
     def log_page(self, try_number=None):
         """The text of the log page of one try, by default the latest: only what the API server can find."""
-        path, query, entries = f"{self._path}/logs/{try_number or self.try_number}", {"map_index": self.map_index}, []
-        while True:
-            page = self.airflow.api("GET", path, **query)
-            entries += page["content"]
-            if not (page["content"] and page["continuation_token"]):  # A live task always has a token.
-                return logs.text(entries)
-            query["token"] = page["continuation_token"]
+        # One answer has all there is. Airflow 3.1 answers its continuation token with the same lines again.
+        path = f"{self._path}/logs/{try_number or self.try_number}"
+        return logs.text(self.airflow.api("GET", path, map_index=self.map_index)["content"])
 
     def wait_for_log(self, text, try_number=None, timeout=180):
         """Give up early if the task ends without it, allowing for lines that are still on their way."""
