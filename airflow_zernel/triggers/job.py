@@ -189,8 +189,7 @@ class ZernelJobTrigger(OnceTrigger):
     async def _close_log(self) -> None:
         job_log, self._job_log = self._job_log, None
         if job_log:
-            has_ended = bool(self._monitor and self._monitor.job.record.verdict)
-            await job_log.close(may_defer_again=not has_ended, is_worker_coming=self._is_worker_coming)
+            await job_log.close(is_worker_coming=self._is_worker_coming)
 
     async def _stop_if_unwanted(self, opening: asyncio.Task[Monitor]) -> None:
         """Being cancelled proves nothing, so wait until the task's state and the record give a clear answer."""

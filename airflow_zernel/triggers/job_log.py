@@ -36,10 +36,10 @@ class JobLog:
             transcriber.take_up(record.transcript)
             self._transcribing = transcriber, xcoms, record
 
-    async def close(self, *, may_defer_again: bool, is_worker_coming: bool) -> None:
+    async def close(self, *, is_worker_coming: bool) -> None:
         """With remote logging, the file is uploaded next. It must not repeat what a worker is going to log."""
         if not logpage.is_remote():
-            await (self._file.set_aside() if may_defer_again else self._file.close())
+            await self._file.set_aside()  # In an outage, a worker defers again even though the job has ended.
         elif self._transcribing:
             (transcriber, xcoms, record), entries = self._transcribing, Entries()
             if not is_worker_coming:

@@ -137,8 +137,12 @@ class Crowd:
         self._airflow.triggerer.start()  # for the rows that follow
 
     def log(self, index):
-        file = self._logs / f"map_index={index}/attempt=1.log.trigger.{self._job_id}.log"
-        return file.read_text(errors="replace") if file.exists() else ""
+        for file in self._logs.glob(f"map_index={index}/attempt=1.log.trigger.{self._job_id}.*log"):
+            try:
+                return file.read_text(errors="replace")
+            except FileNotFoundError:  # A trigger renames its file as it ends.
+                return self.log(index)
+        return ""
 
     def memory(self):
         return sum(each.memory_info().rss for each in (self.supervisor, self.runner))
