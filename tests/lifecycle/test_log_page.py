@@ -41,6 +41,11 @@ def said(text):
     return [tuple(map(int, each)) for each in re.findall(r"^\[rank 0\] said (\d) (\d) (\d+) ", text, re.MULTILINE)]
 
 
+def lines_in(text):
+    """A slow triggerer leaves some out, and puts a line of its own in their place."""
+    return len(said(text)) + text.count("left out of the live log")
+
+
 def all_of(counts, generations=1):
     return [(each, turn, n) for each in range(generations) for turn, count in enumerate(counts) for n in range(count)]
 
@@ -113,15 +118,12 @@ def test_a_long_log_shows_its_ends_and_says_where_the_rest_is(job, airflow):
     count = 110_000
     page = final_page(start(job, [count]).wait("success", timeout=500), "finished 0 0")
 
-    numbers = [number for *_, number in said(page)]
-    gap = next(index for index, number in enumerate(numbers) if number != index)
-    assert numbers[gap:] == list(range(numbers[gap], count))
-    assert min(gap, len(numbers) - gap) * 100 > 3_000_000
+    numbers, each_end = [number for *_, number in said(page)], 3 * 2**20 // 100
+    assert numbers[:each_end] + numbers[-each_end:] == [*range(each_end), *range(count - each_end, count)]
     ((left_out, folder),) = re.findall(r"(\d+) lines of the live log are left .* has them: [^:]+:(\S+)\. Set", page)
     files = (airflow.disk("triggerer") / "airflow" / folder.removeprefix(f"{airflow.home}/")).iterdir()
     live_log = "\n".join(json.loads(entry)["event"] for file in files for entry in file.read_text().splitlines())
-    assert f"said 0 0 {gap} " in live_log
-    assert int(left_out) == len(said(live_log)) + live_log.count("left out of the live log") - len(numbers)
+    assert int(left_out) == lines_in(live_log) - lines_in(page)
     if airflow.store:
         uploads = airflow.store.read(f"airflow/dag_id={job.dag.dag_id}/")
         assert sum(len(text) for key, text in uploads.items() if ".trigger." in key) == 0
