@@ -102,8 +102,8 @@ class Worker:
                 await replay(failure.transcript, self._airflow.xcoms, self._log, None)
             raise
         job.timeout = job.record.spec.start_timeout
-        if failure and not (job.record.verdict or job.record.failure):
-            self._defers &= await Setbacks(self._airflow.xcoms, self._log).may_defer_again(failure, job.record)
+        if failure and self._defers and not (job.record.verdict or job.record.failure):
+            self._defers = await Setbacks(self._airflow.xcoms, self._log).may_defer_again(failure, job.record)
 
     async def resume_after_timeout(self, slot: str, timeout: BaseException) -> None:
         """Take the job up after its deferral has timed out, and raise `timeout` unless it has a verdict."""
@@ -217,7 +217,8 @@ class Worker:
             with contextlib.suppress(Superseded):
                 await asyncio.wait_for(job.clean_up(), CLEAN_UP_TIMEOUT)
         except (ZernelError, asyncio.TimeoutError) as error:
-            self._log.warning(f"The job was not cleaned up. `airflow-zernel gc` can do that later. {error}")
+            later = "ZernelCleanupOperator or `airflow-zernel gc` can do that later."
+            self._log.warning(f"The job was not cleaned up. {later} {error}")
 
     def _monitor(self, job: Job) -> Monitor:
         return Monitor(job, self._storage, self._airflow.observe)

@@ -70,9 +70,12 @@ class ZernelJobSensor(BaseSensorOperator):
         self.defer(trigger=trigger, method_name="execute_complete", timeout=sensor_timeout(self.timeout))
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        from airflow_zernel.bridge import teams
         from airflow_zernel.triggers.wait_conditions import WaitResult
 
         if "error" in event:
+            if teams.falls_back_to_worker(context, event["error"], self.log):
+                return super().execute(context)
             raise AirflowException(event["error"])
         return self._conclude(WaitResult.model_validate_json(event["answer"]), context).xcom_value
 

@@ -23,7 +23,7 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
     It returns the pods' phases, by name.
 
     :param job: The `job` that a training task returns.
-    :param label_selector: Templated | None pods, as for `kubectl get pods -l`. Give this or `job`.
+    :param label_selector: Selects pods, as for `kubectl get pods -l`. Give this or `job`.
     :param phases: Any of `Pending`, `Running`, `Succeeded`, `Failed` and `Unknown`.
     :param match: `all` or `any`.
     :param conn_id: A `kubernetes` connection.
@@ -61,7 +61,11 @@ class ZernelPodPhaseSensor(BaseSensorOperator):
         return super().execute(context)
 
     def execute_complete(self, context: Context, event: dict[str, Any]) -> Any:
+        from airflow_zernel.bridge import teams
+
         if "error" in event:
+            if teams.falls_back_to_worker(context, event["error"], self.log):
+                return super().execute(context)
             raise AirflowException(event["error"])
         return self._conclude(**event).xcom_value
 

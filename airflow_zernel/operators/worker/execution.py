@@ -12,7 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, TypeVar
 
-from airflow_zernel.bridge import identity, logpage, outcome, registry, storage
+from airflow_zernel.bridge import identity, logpage, outcome, registry, storage, teams
 from airflow_zernel.bridge.versions import AirflowTaskTimeout
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import retry_until_reachable
@@ -40,7 +40,8 @@ CLOSE_TIMEOUT = 5.0
 RETRY_LOOKUP_TIMEOUT = 600.0
 NO_UPLOAD = (
     "log_dir: no task follows this job, so only what its nodes still have is uploaded, and only when "
-    "ZernelCancelOperator or `airflow-zernel gc` cleans it up. A path on the nodes gets every line."
+    "ZernelCancelOperator, ZernelCleanupOperator or `airflow-zernel gc` cleans it up. A path on the nodes gets every "
+    "line."
 )
 OUTPUT_COMES_LATER = (
     "While the task is deferred, its log page shows the triggerer's log. A worker adds the job's output here when the "
@@ -65,6 +66,7 @@ class TaskExecution:
         self._loop = BlockingLoop()
         self._backend: Backend | None = None
         self._worker: Worker | None = None
+        self._is_resumed = False
 
     def interrupt(self) -> None:
         self._loop.interrupt()
@@ -85,12 +87,12 @@ class TaskExecution:
 
     def resume(self, slot: str, target: dict[str, Any], event: Mapping[str, Any]) -> dict[str, Any]:
         """Carry on after the trigger has fired."""
-        failure = TriggerFailure.model_validate(event) if event else None
+        failure, self._is_resumed = TriggerFailure.model_validate(event) if event else None, True
 
         def reopen() -> Record | _Deferral:
             try:
                 with _without_collection():
-                    worker = self._worker_on(registry.stored_backend_for(target))
+                    worker = self._worker_on(registry.stored_backend_for(target), failure)
                 self._loop.run(worker.resume(slot, failure, LAST_READ_TIMEOUT))
             except (Unreachable, Refused) as error:
                 if not is_outage(error, failure):
@@ -104,7 +106,7 @@ class TaskExecution:
 
     def resume_unaided(self, event: Mapping[str, Any], *, timed_out: bool = False) -> dict[str, Any]:
         """Carry on when Airflow does not say which job the task has: its trigger did not fire, or it is a test."""
-        failure = TriggerFailure.model_validate(event) if event else None
+        failure, self._is_resumed = TriggerFailure.model_validate(event) if event else None, True
 
         def reopen() -> Record:
             slot, backend = self._when_available(self._find_job, LAST_READ_TIMEOUT if timed_out else OUTAGE_TIMEOUT)
@@ -163,11 +165,17 @@ class TaskExecution:
             ends.append(time.time() + (limit.total_seconds() if isinstance(limit, timedelta) else float(limit)))
         return min(ends, default=None)
 
-    def _worker_on(self, backend: Backend) -> Worker:
-        defers = self._operator.deferrable is not False and registry.type_of(backend.target).can_defer
+    def _worker_on(self, backend: Backend, failure: TriggerFailure | None = None) -> Worker:
+        defers = registry.type_of(backend.target).can_defer and self._may_defer(failure)
         self._backend = backend
         self._worker = Worker(backend, self._attempt, self._services, self._log, storage.open_url, defers=defers)
         return self._worker
+
+    def _may_defer(self, failure: TriggerFailure | None) -> bool:
+        context, log = self._context, self._log
+        if failure and failure.kind != "crashed" and teams.falls_back_to_worker(context, failure.error, log):
+            return False
+        return teams.allow_deferral(context, self._operator.deferrable, log)
 
     def _break_off(self, slot: str | None, error: BaseException, *, may_have_job: bool) -> None:
         """However the work breaks off, the job is either stopped or left for a retry to adopt."""
@@ -205,7 +213,7 @@ class TaskExecution:
         return outcome.summary(record)
 
     def _task(self) -> Task:
-        return identity.task_of(self._ti, identity.deployment_id())
+        return identity.own_task(self._context, is_retry=self._is_retry, is_resumed=self._is_resumed)
 
     def _failure(self, diagnosis: Diagnosis) -> Exception:
         failure = outcome.failure(diagnosis, self._operator.no_retry_on or ())
