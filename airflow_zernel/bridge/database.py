@@ -13,9 +13,15 @@ from sqlalchemy.exc import SQLAlchemyError
 from sqlalchemy.orm import Session
 from sqlalchemy.sql import Select
 
+from airflow_zernel.bridge import process
 from airflow_zernel.bridge.xcoms import VIEW_KEY_PREFIX
 from airflow_zernel.core.errors import BadSpec, Refused
 from airflow_zernel.core.identity import Task
+
+
+def check() -> None:
+    """Raise `Refused` if the database cannot be read. The Task SDK would take that for a missing Variable."""
+    _first(DagRun)
 
 
 def task_state(task: Task) -> str | None:
@@ -74,10 +80,13 @@ def _newest_view(session: Session, **where: Any) -> dict[str, Any] | None:
 
 
 def _first(model: Any, **columns: Any) -> Any:
+    if process.is_database_blocked():
+        raise Refused("This command needs Airflow's database.")
     try:
         with create_session() as session:
             row = session.scalars(select(model).filter_by(**columns).limit(1)).first()
             session.expunge_all()
             return row
     except SQLAlchemyError as error:
-        raise Refused(f"Cannot read Airflow's database. Run this where `airflow dags list` works. {error}") from None
+        why = str(getattr(error, "orig", None) or error).partition("\n")[0]  # the driver's own words, with no SQL
+        raise Refused(f"Cannot read Airflow's database ({why}). Run this where `airflow dags list` works.") from None

@@ -3,15 +3,27 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from collections.abc import Sequence
 
-from airflow_zernel.bridge.process import act_as_server
+from airflow_zernel.bridge import process
 from airflow_zernel.cli import cancel, doctor, gc, listing, logs, plan
-from airflow_zernel.core.errors import ZernelError
+from airflow_zernel.cli.output import claim_stdout, tell
+from airflow_zernel.core.errors import Refused, ZernelError
 from airflow_zernel.provider import VERSION
 
 COMMANDS = {"plan": plan, "list": listing, "logs": logs, "cancel": cancel, "gc": gc, "doctor": doctor}
+# These ask for tasks' states. The others need the database only for a connection, a Variable or a run that is in it.
+NEED_DATABASE = ("list", "cancel", "gc")
+NO_DATABASE_IN_A_TASK = "Inside a task, the command has no database, and none of the connections and Variables in it."
+# What does each command's work from a DAG.
+IN_A_TASK = {
+    "plan": "A training task logs the same plan when it submits its job.",
+    "list": "Use ZernelJobSensor for a job's state, or see the Training tab of its task.",
+    "logs": "A job's output is in the log of its task, and in its log_dir if it has one.",
+    "cancel": "Use ZernelCancelOperator(job=..., target=...) instead, with force=True for --force.",
+    "gc": "Use ZernelCleanupOperator(target=...) instead.",
+    "doctor": "Call test_connection() of ZernelSSHHook or ZernelKubernetesHook in a @task instead.",
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -25,11 +37,30 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(words: Sequence[str] | None = None) -> int:
     arguments = make_parser().parse_args(words)
-    act_as_server()
+    command, status, lacks_database = arguments.command, 1, False
+    process.set_up()
+    claim_stdout()  # before Airflow is imported
     try:
-        return int(COMMANDS[arguments.command].run(arguments))
+        if (command in NEED_DATABASE or process.is_in_task()) and (problem := _database_error()):
+            lacks_database = True
+            if command in NEED_DATABASE:
+                raise problem
+            process.do_without_database()
+        status = int(COMMANDS[command].run(arguments))
     except ZernelError as error:
-        print(f"airflow-zernel: {error}", file=sys.stderr)
-        return 1
+        tell(f"airflow-zernel: {error}")
     except (KeyboardInterrupt, BrokenPipeError):
         return 130
+    if status and lacks_database and process.is_in_task():
+        tell(f"{NO_DATABASE_IN_A_TASK} {IN_A_TASK[command]}")
+    return status
+
+
+def _database_error() -> Refused | None:
+    from airflow_zernel.bridge import database
+
+    try:
+        database.check()
+    except Refused as error:
+        return error
+    return None

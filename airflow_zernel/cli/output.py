@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 import sys
@@ -22,6 +23,7 @@ class StderrLog:
         tell(f"WARNING: {text}")
 
 
+@functools.cache
 def claim_stdout() -> TextIO:
     """Return standard output, and send all else that is written there, by Airflow or a DAG file, to standard error."""
     sys.stdout.flush()
