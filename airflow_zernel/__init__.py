@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from airflow_zernel.hooks.kubernetes import ZernelKubernetesHook
     from airflow_zernel.hooks.ssh import ZernelSSHHook
     from airflow_zernel.operators.cancel import ZernelCancelOperator
+    from airflow_zernel.operators.cleanup import ZernelCleanupOperator
     from airflow_zernel.operators.manifest import ZernelManifestOperator
     from airflow_zernel.operators.train import ZernelTrainOperator
     from airflow_zernel.sensors.job import ZernelJobSensor
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ZernelCancelOperator",
+    "ZernelCleanupOperator",
     "ZernelJobSensor",
     "ZernelKubernetesHook",
     "ZernelManifestOperator",
@@ -31,6 +33,7 @@ __all__ = [
 # Each is imported on first use, so that a training script loads no Airflow, and a DAG file no client library.
 _MODULES = {
     "ZernelCancelOperator": "operators.cancel",
+    "ZernelCleanupOperator": "operators.cleanup",
     "ZernelJobSensor": "sensors.job",
     "ZernelKubernetesHook": "hooks.kubernetes",
     "ZernelManifestOperator": "operators.manifest",

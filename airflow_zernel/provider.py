@@ -11,7 +11,7 @@ def get_provider_info() -> dict[str, object]:
         "name": "Zernel",
         "description": "Multi-node training on Kubernetes, on SSH GPU hosts or on the local machine.",
         "versions": [VERSION],
-        "operators": _modules("operators", "train", "manifest", "cancel"),
+        "operators": _modules("operators", "train", "manifest", "cancel", "cleanup"),
         "sensors": _modules("sensors", "job", "pod_phase"),
         "triggers": _modules("triggers", "job", "job_sensor", "pod_phase"),
         "hooks": _modules("hooks", "kubernetes", "ssh"),
@@ -24,7 +24,8 @@ def get_provider_info() -> dict[str, object]:
                     "deployment_id": {
                         "description": (
                             "Tells this Airflow's jobs from those of others that share a cluster or hosts. "
-                            "When empty, a random id is made on first use and kept in Variables."
+                            "When empty, a random id is made on first use and kept in Variables. "
+                            "With [core] multi_team none is made, so set this."
                         ),
                         "type": "string",
                         "default": "",

@@ -30,6 +30,7 @@ with DAG("parsed"):
     ZernelJobSensor(task_id="c", job="a", target=targets.ssh())
     ZernelCancelOperator(task_id="d", job="a", target=targets.local())
     ZernelPodPhaseSensor(task_id="e", job="a")
+    ZernelCleanupOperator(task_id="f", target=targets.local())
 
     @task.zernel_train(target=targets.local())
     def train(): ...

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import re
-import time
 from argparse import ArgumentParser, Namespace
 from typing import TYPE_CHECKING
 
 from airflow_zernel.cli import jobs
-from airflow_zernel.cli.output import StderrLog, claim_stdout, show, tell
+from airflow_zernel.cli.output import StderrLog, claim_stdout, show
 
 if TYPE_CHECKING:
-    from airflow_zernel.core.job import Job
+    from airflow_zernel.operators.worker.listing import Listing
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -29,37 +28,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(arguments: Namespace) -> int:
     out = claim_stdout()
     from airflow_zernel.bridge.database import task_state
+    from airflow_zernel.operators.worker.cancelling import end
+    from airflow_zernel.operators.worker.listing import row
 
-    async def cancel(listing: jobs.Listing) -> None:
+    async def cancel(listing: Listing) -> None:
         if not listing.find(arguments.job) and await _end_without_record(listing, arguments.job):
             show([], out, as_json=arguments.json, if_none=f"Job {arguments.job} has ended. It had lost its record.")
             return
         job = listing.named(arguments.job)
         await end(job, "Someone ran `airflow-zernel cancel`.", force=arguments.force)
-        show([jobs.row(job, job.record.state, task_state(job.record.task))], out, as_json=arguments.json, if_none="")
+        show([row(job, job.record.state, task_state(job.record.task))], out, as_json=arguments.json, if_none="")
 
     return jobs.with_jobs(arguments, cancel)
 
 
-async def end(job: Job, why: str, *, force: bool = False) -> None:
-    from airflow_zernel.bridge.storage import open_url
-    from airflow_zernel.core.monitor import Monitor
-    from airflow_zernel.core.record import Diagnosis, Verdict
-    from airflow_zernel.core.stopping import stop_job
-
-    reason = Diagnosis(cause="cancelled", message=why)
-    if not job.record.verdict:
-        tell(f"Stopping {job.record.name}.")
-    if force:
-        await job.order_stop(reason)
-        await job.update(
-            lambda record: record.replace(verdict=record.verdict or Verdict(at=time.time(), diagnosis=reason))
-        )
-    await stop_job(Monitor(job, open_url), reason)
-    await job.clean_up()
-
-
-async def _end_without_record(listing: jobs.Listing, name: str) -> bool:
+async def _end_without_record(listing: Listing, name: str) -> bool:
     """Stop what runs under that name on any target, and return whether anything did."""
     from airflow_zernel.core.identity import SLOT_PATTERN
     from airflow_zernel.core.stopping import stop_lost_job

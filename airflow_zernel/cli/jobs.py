@@ -6,41 +6,23 @@ import asyncio
 import json
 from argparse import ArgumentParser, Namespace
 from collections.abc import Awaitable, Callable
-from datetime import datetime, timezone
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.bridge.registry import TARGET_TYPES, address_of, backend_for
 from airflow_zernel.cli.output import StderrLog, tell
 from airflow_zernel.core.blocking import run_blocking
-from airflow_zernel.core.errors import BadSpec, UnreadableRecord, ZernelError
+from airflow_zernel.core.errors import BadSpec, ZernelError
 
 if TYPE_CHECKING:
     from airflow_zernel.core.backend import Backend
-    from airflow_zernel.core.job import Job
+    from airflow_zernel.operators.worker.listing import Listing
 
-STATUS_TIMEOUT = 30.0
 # Each option that is also a flag, with the types of target that take it.
 OPTIONS = {
     name: [each.name for each in TARGET_TYPES.values() if name in each.flags]
     for row in TARGET_TYPES.values()
     for name in row.flags
 }
-
-
-class Listing(NamedTuple):
-    """The jobs that have a readable record, oldest first, and the backends that answered."""
-
-    jobs: list[Job]
-    backends: list[Backend]
-
-    def find(self, name: str) -> Job | None:
-        """Find a job by the name that its task returns, or by the name of its current generation."""
-        return next((job for job in reversed(self.jobs) if name in (job.record.slot, job.record.name)), None)
-
-    def named(self, name: str) -> Job:
-        if job := self.find(name):
-            return job
-        raise BadSpec(f"There is no job {name!r}. `airflow-zernel list` shows all jobs.")
 
 
 def add_target_arguments(parser: ArgumentParser) -> None:
@@ -59,16 +41,15 @@ def add_target_arguments(parser: ArgumentParser) -> None:
 def with_jobs(arguments: Namespace, work: Callable[[Listing], Awaitable[None]]) -> int:
     """Run `work` on all the jobs that can be found. Return 1 if a target could not be read, else 0."""
     from airflow_zernel.bridge import identity
+    from airflow_zernel.operators.worker.listing import Listing
 
+    deployment = identity.existing_id()
     backends, whole = _backends(arguments)
-    deployment = identity.known_deployment_id()
 
     async def main() -> bool:
         try:
             found = await asyncio.gather(*(_jobs_on(backend, deployment) for backend in backends if deployment))
-            unique = {(job.record.slot, job.record.created_at): job for jobs in found for job in jobs or ()}
-            answered = [backend for backend, jobs in zip(backends, found, strict=False) if jobs is not None]
-            await work(Listing(sorted(unique.values(), key=lambda job: job.record.created_at), answered))
+            await work(Listing.merge([each for each in found if each]))
             return None not in found
         finally:
             await asyncio.gather(*(backend.close() for backend in backends))
@@ -76,47 +57,14 @@ def with_jobs(arguments: Namespace, work: Callable[[Listing], Awaitable[None]]) 
     return 0 if run_blocking(main()) and whole else 1
 
 
-async def state_of(job: Job) -> str:
-    """Return the state as the nodes tell it: the record of a job that nobody follows falls behind."""
-    from airflow_zernel.core.status import read_status
+async def _jobs_on(backend: Backend, deployment: str) -> Listing | None:
+    from airflow_zernel.operators.worker.listing import Listing
 
     try:
-        return (await asyncio.wait_for(read_status(job.backend, job.record), STATUS_TIMEOUT)).state
-    except (ZernelError, asyncio.TimeoutError):
-        return "unreachable"
-    except Exception as error:  # one job's damaged files must not hide the others
-        tell(f"WARNING: the state of job {job.record.slot} cannot be read: {error!r}")
-        return "unreachable"
-
-
-def row(job: Job, state: str, task_state: str | None) -> dict[str, Any]:
-    record = job.record
-    diagnosis = record.verdict and record.verdict.diagnosis
-    return {
-        "job": record.slot,
-        "state": state,
-        **record.task.model_dump(exclude={"deployment"}),
-        "task_state": task_state,
-        "nodes": record.spec.nodes,
-        "gpus": record.spec.gpus,
-        "submitted": datetime.fromtimestamp(record.created_at, timezone.utc).isoformat(timespec="seconds"),
-        "target": address_of(record.target),
-        "diagnosis": diagnosis.model_dump() if diagnosis else {},
-    }
-
-
-async def _jobs_on(backend: Backend, deployment: str) -> list[Job] | None:
-    from airflow_zernel.core.job import Job
-
-    try:
-        records = await backend.records.list(deployment)
+        return await Listing.read(backend, deployment, StderrLog())
     except ZernelError as error:
         tell(f"Cannot read {_address(backend.target)}: {error}")
         return None
-    for unreadable in (each for each in records if isinstance(each, UnreadableRecord)):
-        advice = f" To stop what is left of the job, run: airflow-zernel cancel {unreadable.slot}"
-        tell(f"WARNING: {unreadable}{advice * unreadable.is_damaged}")
-    return [Job(backend, each, StderrLog()) for each in records if not isinstance(each, UnreadableRecord)]
 
 
 def _backends(arguments: Namespace) -> tuple[list[Backend], bool]:

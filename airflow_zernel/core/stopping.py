@@ -1,4 +1,4 @@
-"""The two ways to end a job for good: by its record, or by its name when the record is lost. Both have a limit."""
+"""The ways to end a job for good: by its record, by force, or by its name if its record is lost. All have a limit."""
 
 from __future__ import annotations
 
@@ -14,13 +14,15 @@ from airflow_zernel.core.facts import Found
 from airflow_zernel.core.job import read_intact
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.monitor import Monitor
-from airflow_zernel.core.record import Diagnosis, Record
+from airflow_zernel.core.record import Diagnosis, Record, Verdict
 from airflow_zernel.core.status import read_status
 
 # How long a stop waits to learn whether the job has ended by itself. A worker that is killed has five seconds in all.
 STATUS_TIMEOUT, DETACHED_STATUS_TIMEOUT = 2.0, 30.0
 # For a job whose own `stop_grace` was lost with its record.
 STOP_BY_NAME_TIMEOUT = 600.0
+# How much longer than `stop_grace` a forced stop waits for the nodes that still answer.
+FORCE_MARGIN = 20.0
 
 
 async def stop_job(monitor: Monitor, reason: Diagnosis, extra_time: float = 0) -> None:
@@ -34,9 +36,29 @@ async def stop_job(monitor: Monitor, reason: Diagnosis, extra_time: float = 0) -
     except asyncio.TimeoutError:
         raise Unreachable(
             f"Job {monitor.job.record.name} may still be running: its nodes have not confirmed the stop, and nothing "
-            "replaces it until they do. Bring them back, or, if they are off for good, run: "
-            f"airflow-zernel cancel --force {record.slot}"
+            "replaces it until they do. Bring them back, or, if they are off for good, use "
+            f"ZernelCancelOperator(force=True), or run: airflow-zernel cancel --force {record.slot}"
         ) from None
+
+
+async def force_stop(monitor: Monitor, reason: Diagnosis) -> None:
+    """Stop a job, and record it as ended even if its nodes do not confirm that.
+
+    Nodes that answer still get their `stop_grace`, and a job that has ended by itself keeps its outcome.
+    """
+    job, timeout = monitor.job, monitor.job.record.spec.stop_grace + FORCE_MARGIN
+    with contextlib.suppress(asyncio.TimeoutError):
+        status = await asyncio.wait_for(read_status(job.backend, job.record), DETACHED_STATUS_TIMEOUT)
+        if status.state != "unreachable":
+            job.log.info(f"Waiting: the nodes have {timeout:g} s to confirm the stop, and then it is forced.")
+            await asyncio.wait_for(_stop(monitor, reason), timeout)
+    if job.record.verdict:
+        return
+    await job.order_stop(reason)
+    forced = reason.replace(message=f"{reason.message} The stop was forced, and not all of its nodes confirmed it.")
+    verdict = Verdict(at=time.time(), diagnosis=forced, metrics=job.record.metrics, checkpoint=job.record.checkpoint)
+    await job.update(lambda record: record.replace(verdict=record.verdict or verdict))
+    job.log.warning(f"Job {job.record.name} now counts as ended. A node that did not answer may still be running it.")
 
 
 async def stop_lost_job(backend: Backend, slot: str, log: Log) -> bool:

@@ -23,28 +23,31 @@ class ZernelCancelOperator(BaseOperator):
 
     :param job: The `job` that a training task returned.
     :param target: The job's target.
+    :param force: Record the job as ended even if its nodes do not confirm that, so that its task ends and can train
+        again. Use it only for nodes that will not come back.
     """
 
-    template_fields = ("job", "target")
+    template_fields = ("job", "target", "force")
     template_fields_renderers = {"target": "json"}  # noqa: RUF012
 
-    def __init__(self, *, job: Templated, target: TargetArgument, **kwargs: Any) -> None:
+    def __init__(
+        self, *, job: Templated, target: TargetArgument, force: bool | Templated = False, **kwargs: Any
+    ) -> None:
         super().__init__(**{"multiple_outputs": True, **kwargs})
-        self.job, self.target = job, target
+        self.job, self.target, self.force = job, target, force
 
     def execute(self, context: Context) -> dict[str, Any]:
         from airflow_zernel.bridge import registry
         from airflow_zernel.core.blocking import run_blocking
         from airflow_zernel.core.errors import BadSpec
         from airflow_zernel.operators.worker import cancelling
-        from airflow_zernel.triggers.wait_conditions import WaitArguments
 
         why = f"The task {self.task_id} cancelled the job."
         try:
-            condition = WaitArguments.from_arguments({"job": self.job}).as_condition()
-            if condition.is_external:
-                raise BadSpec(f"job: {condition.job!r} is not this provider's job. Stop it where it was started.")
+            given = cancelling.CancelArguments.from_arguments({"job": self.job, "force": self.force})
+            if "/" in given.job:
+                raise BadSpec(f"job: {given.job!r} is not this provider's job. Stop it where it was started.")
             backend = registry.backend_for(self.target, dag_folder(self))
-            return run_blocking(cancelling.cancel(backend, condition.job, why, self.log))
+            return run_blocking(cancelling.cancel(backend, given.job, why, self.log, force=given.force))
         except BadSpec as error:
             raise AirflowFailException(str(error)) from None

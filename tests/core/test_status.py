@@ -8,11 +8,12 @@ import pytest
 
 from airflow_zernel import ZernelJobSensor
 from airflow_zernel.bridge import registry
-from airflow_zernel.cli import gc, jobs
+from airflow_zernel.cli.output import StderrLog
 from airflow_zernel.core.blocking import run_blocking
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.log import NoLog
 from airflow_zernel.core.status import status_of
+from airflow_zernel.operators.worker import cleaning, listing
 from tests.support.facts import ending, node, record, snapshot
 from tests.support.records import draft
 from tests.support.sites import JOB, LOCAL, on
@@ -56,8 +57,8 @@ def test_list_gc_and_a_sensor_agree_on_the_end_of_a_noisy_job_that_nobody_follow
         backend.watch = None  # which would read the log
         try:
             job = Job(backend, await backend.records.read(slot), NoLog())
-            state = await jobs.state_of(job)
-            return state, gc._action(job, state)
+            state = await listing.state_of(job)
+            return state, cleaning.action_for(job, state)
         finally:
             await backend.close()
 
@@ -91,6 +92,6 @@ def test_a_status_that_makes_no_sense_harms_only_its_job(capsys):
     async def look(*arguments, **options):
         return snapshot(node(0, presence="up", state="running", ran="x"))
 
-    job = Job(SimpleNamespace(snapshot=look), draft().replace(hosts=["gpu1"], started=True), NoLog())
-    assert run_blocking(jobs.state_of(job)) == "unreachable"
-    assert f"the state of job {job.record.slot} cannot be read: TypeError" in capsys.readouterr().err
+    job = Job(SimpleNamespace(snapshot=look), draft().replace(hosts=["gpu1"], started=True), StderrLog())
+    assert run_blocking(listing.state_of(job)) == "unreachable"
+    assert f"The state of job {job.record.slot} cannot be read: TypeError" in capsys.readouterr().err

@@ -8,8 +8,9 @@ import secrets
 import pytest
 
 from tests.examples.loading import EXAMPLES, load
+from tests.lifecycle.jobs import GatedJob
 from tests.support import bed
-from tests.support.sites import PYTORCHJOB, SSH, on
+from tests.support.sites import PYTORCHJOB, SSH, Pods, on
 from tests.support.waiting import wait_until
 
 pytestmark = [pytest.mark.long, pytest.mark.timeout(900)]
@@ -130,3 +131,18 @@ def test_the_fine_tune_resumes_after_a_preemption(airflow, site):
     assert returned["metrics"]["loss"] < 11
     first_losses = re.findall(r"\{'loss':.*'epoch': '?([\d.]+)", finetune.log())
     assert first_losses.count(first_losses[0]) == 1, "it started over"
+
+
+@on(SSH)
+def test_the_daily_cleanup_collects_on_each_of_its_targets(airflow, site, cluster, namespace):
+    sites = {"pool": site, "cluster": Pods(cluster, namespace, "Job")}
+    jobs = {name: GatedJob(airflow, each).trigger(deferrable=False) for name, each in sites.items()}
+    for job in jobs.values():
+        job.wait_until_training().task.kill_worker()
+        job.task.wait("failed")
+
+    run = load(airflow, "daily_cleanup", POOL=site.target(), CLUSTER=sites["cluster"].target()).trigger().wait()
+
+    for name, job in jobs.items():
+        assert [row["job"] for row in run.task(name).xcom()] == [job.slot]
+        job.assert_stopped_gently()
