@@ -15,7 +15,7 @@ from airflow_zernel.agent.protocol import ENDED
 from airflow_zernel.core import losses, predecessors
 from airflow_zernel.core.cursor import Cursor
 from airflow_zernel.core.decide import Decision, decide, is_to_be_replaced, situation
-from airflow_zernel.core.errors import Overdue, Unreachable
+from airflow_zernel.core.errors import Overdue, Unreachable, ZernelError
 from airflow_zernel.core.facts import Snapshot
 from airflow_zernel.core.job import Job
 from airflow_zernel.core.output.archive import Archive, Storage
@@ -27,6 +27,7 @@ from airflow_zernel.core.tasks import cancel_all, finish_despite_cancel, name_of
 # How long the log, the tab and the object store may each hold up a restart, and the end of a job.
 RESTART_DELAY, END_DELAY = 2.0, 600.0
 TICK, QUIET_TICK = 1.0, 3.0
+RECHECK_INTERVAL = 10.0  # between readings of the record, while nodes are silent or a stop is unconfirmed
 TICK_GRID = 0.5  # jobs that tick together share one waking of the loop, which costs more than a tick
 
 Observer = Callable[[Record, Snapshot], Awaitable[None]]
@@ -113,7 +114,7 @@ class _GenerationMonitor:
     async def run(self) -> bool:
         """Return whether a worker is needed. If not, someone else has moved the record on."""
         work = self._read(), self._relay.run(), self._publisher.run(), self._cursor.run(self._news.set)
-        helpers = [asyncio.create_task(each) for each in work]
+        helpers = [asyncio.create_task(each) for each in (*work, self._notice_forced_end())]
         for helper in helpers:
             helper.add_done_callback(lambda _: self._news.set())
         try:
@@ -164,6 +165,21 @@ class _GenerationMonitor:
                     if self._archive:
                         await self._archive.add(fact)
                 await asyncio.sleep(0)  # a backlog must not starve the loop's other jobs
+
+    async def _notice_forced_end(self) -> None:
+        """A forced stop gives the job its verdict, and nodes that are gone bring no news of that."""
+        job = self._job
+        while True:
+            await asyncio.sleep(RECHECK_INTERVAL)
+            nodes = self.snapshot.nodes if self.snapshot else ()
+            if not (job.record.stop or any(node.presence == "unreachable" for node in nodes)):
+                continue
+            with contextlib.suppress(ZernelError):
+                stored, known = await job.backend.records.read(job.record.slot), job.record
+                is_own = stored and stored.is_same_job(known) and stored.owner == known.owner
+                if stored and is_own and stored.verdict and not known.verdict:
+                    job.record = stored
+                    self._news.set()
 
     async def _next_news(self) -> None:
         tick = QUIET_TICK if self._job.record.state == "running" else TICK

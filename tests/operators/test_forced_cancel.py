@@ -1,5 +1,7 @@
 """`ZernelCancelOperator(force=...)`. `tests/lifecycle` has it on machines that are gone."""
 
+import re
+
 import pytest
 
 from airflow_zernel import ZernelCancelOperator
@@ -7,6 +9,7 @@ from airflow_zernel.bridge.versions import AirflowFailException
 from airflow_zernel.operators.worker import cancelling
 from tests.sensors.test_job import Background
 from tests.support.inprocess import Try
+from tests.support.scripts import TICKER
 from tests.support.sites import SSH, on
 
 
@@ -57,3 +60,17 @@ def test_it_says_what_to_do_when_no_host_is_left_to_hold_the_record(runner, site
     for host in site.names:
         hosts.power_off(host)
     assert "mark the job's task as failed" in str(cancel(runner, site, job.name, True).error)
+
+
+@on(SSH)
+@pytest.mark.long
+@pytest.mark.exclusive
+def test_a_blocking_task_whose_hosts_are_gone_notices_the_forced_end(runner, site, hosts):
+    used, site.names = site.names[0], hosts.names  # The others still have the record.
+    task = runner.start(TICKER, args=[site.gate], launcher="direct", deferrable=False, **site.arguments())
+    job = re.search(r"Submitting job (\S+)-\d+:", task.wait_for_log("] tick").log)[1]
+    hosts.power_off(used)
+    task.wait_for_log("it does not answer")
+
+    assert cancel(runner, site, job, True).value["state"] == "cancelled"
+    assert "The stop was forced" in task.diagnosis["message"]
