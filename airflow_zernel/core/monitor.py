@@ -172,7 +172,7 @@ class _GenerationMonitor:
         while True:
             await asyncio.sleep(RECHECK_INTERVAL)
             nodes = self.snapshot.nodes if self.snapshot else ()
-            if not (job.record.stop or any(node.presence == "unreachable" for node in nodes)):
+            if not (job.record.stop or job.record.is_blocked or any(node.presence == "unreachable" for node in nodes)):
                 continue
             with contextlib.suppress(ZernelError):
                 stored, known = await job.backend.records.read(job.record.slot), job.record

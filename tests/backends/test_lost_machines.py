@@ -6,7 +6,9 @@ from datetime import timedelta
 
 import pytest
 
+from airflow_zernel import ZernelCancelOperator
 from tests.support.fleets import LOST_AFTER, HostFleet, PodFleet
+from tests.support.inprocess import Try
 from tests.support.waiting import holds_for, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.exclusive]
@@ -190,16 +192,20 @@ def test_run_timeout_ends_the_task_when_a_pool_s_only_host_stays_dead(fleet):
     assert_names_the_way_out(task.log, "gpu1")
 
 
-@LONG
-@on("pods")
-def test_a_node_that_does_not_see_the_lease_trains_only_once_the_cluster_has_given_the_other_up(fleet):
-    """Each node has a /var/lib of its own, and nothing in the pod tells that from a shared disk."""
-    own = {"volumes": {"/own": "host:/var/lib"}, "checkpoint_dir": f"/own/{fleet.ns.name}"}
-    task = fleet.train(**own)
+@pytest.fixture
+def blocked(fleet):
+    """A task whose node is cut off. Each node has a /var/lib of its own, which looks like a shared disk to a pod."""
+    task = fleet.train(volumes={"/own": "host:/var/lib"}, checkpoint_dir=f"/own/{fleet.ns.name}")
     (lost,) = fleet.running_on()
     fleet.machines.unplug(lost)
-
     task.wait_for_log("whose checkpoint_dir the other machines do not see", timeout=240)
+    return task, lost
+
+
+@LONG
+@on("pods")
+def test_a_node_that_does_not_see_the_lease_trains_only_once_the_cluster_has_given_the_other_up(fleet, blocked):
+    task, lost = blocked
     assert_names_the_way_out(task.log, lost)
     holds_for(lambda: fleet.running_on() == [lost], "no twin starts", LOST_AFTER)
     fleet.machines.reclaim(lost)
@@ -207,3 +213,17 @@ def test_a_node_that_does_not_see_the_lease_trains_only_once_the_cluster_has_giv
     fleet.open_gate()
     assert task.value["restarts"] == 1
     fleet.assert_one_writer_at_a_time()
+
+
+@LONG
+@on("pods")
+def test_a_forced_cancel_and_a_clear_end_the_wait_for_such_a_node(fleet, blocked, runner):
+    task, lost = blocked
+    fleet.machines.power_off(lost)
+    job = re.search(r"cancel --force ([\w-]+)", task.log)[1]
+
+    arguments = {"task_id": "cancel", "job": job, "target": task.operator.target, "force": True}
+    cancel = Try(runner, ZernelCancelOperator, arguments, "cancel")
+    assert (cancel.value["state"], task.diagnosis["cause"]) == ("cancelled", "cancelled")
+    fleet.open_gate()
+    assert task.clear().value["state"] == "succeeded"

@@ -46,6 +46,8 @@ async def end(job: Job, why: str, *, force: bool = False) -> None:
         job.log.info(f"Stopping job {job.record.name}.")
         stop = force_stop if force else stop_job
         await stop(Monitor(job, storage.open_url), Diagnosis(cause="cancelled", message=why))
+    if force and job.record.is_blocked:  # or its next try would wait for the same machines
+        await job.update(Record.with_predecessors_ended)
     await job.clean_up()
 
 
