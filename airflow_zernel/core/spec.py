@@ -138,6 +138,11 @@ class Spec(Model):
         return "direct" if self.command else "torchrun"
 
     @property
+    def program(self) -> list[str]:
+        """What each rank runs, with its arguments."""
+        return [*(self.command or ([self.script] if self.script else ["-m", self.module or ""])), *self.args]
+
+    @property
     def restart_limit(self) -> int:
         if self.max_restarts is not None:
             return self.max_restarts

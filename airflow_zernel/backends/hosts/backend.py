@@ -57,7 +57,6 @@ class HostsBackend:
     def plan(self, record: Record) -> str:
         self._validate(record)
         spec, target = record.spec, self._target
-        program = spec.command or ([spec.script] if spec.script else ["-m", spec.module or ""])
         engine = target.container and shlex.join([target.container, *target.container_args, spec.image or ""])
         rows = {
             "job": record.name,
@@ -67,7 +66,8 @@ class HostsBackend:
             "python": self._target.python,
             "setup": spec.setup,
             "launcher": shlex.join([spec.launcher_name, *spec.launcher_args]),
-            "program": shlex.join([*program, *spec.args]),
+            "program": shlex.join(spec.program),
+            "resume_args": shlex.join(spec.resume_args),
             "cwd": spec.cwd,
             "env": shlex.join(f"{name}={value}" for name, value in spec.env.items()),
             "secrets": ", ".join(spec.secrets),

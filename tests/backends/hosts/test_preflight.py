@@ -123,3 +123,8 @@ def test_a_spare_that_the_others_cannot_reach_gets_a_warning(pool, hosts):
     assert warning.startswith(
         f"WARNING: gpu3: cannot reach gpu1 at {hosts.address('gpu1')}. A job that uses this spare"
     )
+
+
+def test_the_plan_shows_resume_args(local):
+    shown = local.backend.plan(new_record(checkpoint_dir="/out", resume_args=["--resume", "{checkpoint}"]))
+    assert "resume_args:    --resume '{checkpoint}'" in shown

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import copy
+import shlex
 from collections.abc import Mapping
 
 from airflow_zernel.backends.kubernetes.api.client import ApiClient
@@ -67,6 +68,11 @@ class TrainingStrategy:
         builder, log = self._builder(record), WarningList()
         objects = filter(None, (builder.job((), log), builder.service(), builder.pod_group()))
         notes = ["The volume zernel-input holds the agent, its plan and the secrets. The code's ConfigMaps are added."]
+        spec = record.spec
+        words = {"launcher": [spec.launcher_name, *spec.launcher_args], "program": spec.program}
+        words["resume_args"] = spec.resume_args
+        rows = {"setup": spec.setup, **{name: shlex.join(each) for name, each in words.items()}}
+        notes += [f"{name}: {line}" for name, text in rows.items() for line in (text or "").splitlines()]
         if not builder.is_inspected:  # Otherwise `check` has logged the warnings already.
             notes += [*builder.assumptions(), *(f"WARNING: {warning}" for warning in log.warnings)]
         placed = [{**each, "metadata": {**each["metadata"], "namespace": self._namespace}} for each in objects]

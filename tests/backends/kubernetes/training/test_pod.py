@@ -389,3 +389,9 @@ def test_each_preset_is_accepted_with_no_other_option(cluster, namespace):
     for preset in PRESETS:
         (job,) = manifests({"network": preset}, gpus_per_node=8)
         assert cluster.validate(job, namespace)["metadata"]["uid"]
+
+
+def test_the_plan_says_what_the_agent_will_run():
+    spec = {"args": ["a\nb: c"], "checkpoint_dir": "/out", "resume_args": ["--resume", "{checkpoint}"]}
+    backend, record = draft(**spec)
+    assert "# program: train.py 'a\n# program: b: c'\n# resume_args: --resume '{checkpoint}'\n" in backend.plan(record)
