@@ -10,9 +10,12 @@ from airflow.sdk.log import mask_secret
 
 from airflow_zernel.bridge.connections import lookups
 from airflow_zernel.bridge.versions import AirflowNotFoundException
+from airflow_zernel.core.arguments import MAX_WORD_BYTES
 from airflow_zernel.core.errors import BadSpec
 
 CONNECTION_FIELDS = ("password", "login", "host", "port", "schema")
+# With the usual limit on the stack, Linux gives a program 2 MiB for all of its arguments and its environment.
+MAX_TOTAL_BYTES = 2_000_000
 
 
 def resolve(references: Mapping[str, str]) -> dict[str, str]:
@@ -22,8 +25,27 @@ def resolve(references: Mapping[str, str]) -> dict[str, str]:
         source, _, path = reference.partition(":")
         if source != "k8s":
             values[name] = _variable(name, path) if source == "var" else _connection_field(name, path)
+            _check_value(name, values[name])
             mask_secret(values[name])
+    if sum(len(f"{name}={value}".encode(errors="replace")) for name, value in values.items()) > MAX_TOTAL_BYTES:
+        largest = max(values, key=lambda name: len(values[name]))
+        raise BadSpec(f"secrets: together they are over {MAX_TOTAL_BYTES:,} bytes. The largest is {largest}.")
     return values
+
+
+def _check_value(name: str, value: str) -> None:
+    """Refuse what no environment variable can hold, without repeating any of it."""
+    try:
+        entry = f"{name}={value}".encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise BadSpec(f"secrets[{name!r}]: its value is not valid Unicode. Store it as base64.") from None
+    if b"\0" in entry:
+        raise BadSpec(f"secrets[{name!r}]: its value has a NUL, which no variable can hold. Store it as base64.")
+    if len(entry) >= MAX_WORD_BYTES:
+        raise BadSpec(
+            f"secrets[{name!r}]: its value is over the 128 KiB that Linux allows for a variable. "
+            "Keep it in a file on the nodes, or in a mounted Secret."
+        )
 
 
 def connection(argument: str, conn_id: str) -> Connection:
