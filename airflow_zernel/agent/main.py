@@ -19,9 +19,13 @@ def main() -> None:
         from airflow_zernel.agent.serve import main as serve
 
         serve(arguments[1:])
+    elif arguments[:1] == ["after-setup"]:
+        from airflow_zernel.agent.script.handover import hand_over
+
+        hand_over(int(arguments[1]), int(arguments[2]), has_exit_trap="has-trap" in arguments)
     elif arguments[-1:] == ["rank"]:
         from airflow_zernel.agent.shim import run_shim
 
         run_shim(arguments[:-1])  # a launcher may put flags of its own first
     else:
-        sys.exit("usage: run PLAN_FILE | serve ... | rank")
+        sys.exit("usage: run PLAN_FILE | serve ... | after-setup ... | rank")

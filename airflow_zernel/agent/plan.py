@@ -34,6 +34,8 @@ class Plan:
     echoes: list[str] = field(default_factory=list)  # patterns of a rank's error when the cause is another rank
     metric_patterns: dict[str, str] = field(default_factory=dict)
     stop_on_nan: bool = False
+    cleanup: str = "always"
+    kept_days: int = 0  # for how long the record outlasts the job
     log_dir: str | None = None  # only ever a path on the node
     stop_grace: float = 60
     start_timeout: float = 1800
@@ -52,6 +54,8 @@ class Plan:
     folder: str = "."  # private to this node and generation
     node: int | str = 0  # its index, or the name of the environment variable that holds it
     python: str = "python3"  # runs the training, and is looked up after `setup`
+    is_in_container: bool = False
+    kept_folder: str | None = None  # where a host keeps the models of `folder`, when it removes that
     code: list[str] = field(default_factory=list)  # files that, joined, are the bundle
     secrets_file: str | None = None  # JSON, {"token": ..., "env": {...}}; standard input if None
     node_env: dict[str, str] = field(default_factory=dict)  # wins over the user's, as leased devices must

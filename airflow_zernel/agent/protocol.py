@@ -85,6 +85,7 @@ class Status(TypedDict, total=False):
     resumed_from: str
     lease: str  # the name of the one that all nodes hold on one disk
     stacks: dict[str, str]  # by rank, after a stall; empty for a rank that did not answer
+    unjoined: str  # the likely reason, if no rank had joined long after the launch
     result: Any
     cut: bool  # parts were left out to fit a termination message, or the size limit
 

@@ -1,24 +1,29 @@
 """The `rank` command, which a launcher starts in place of the script.
 
-It runs the script as its child, untouched, and tells the agent how it ended. Then it waits until the agent kills it,
-because a launcher that saw a rank end would kill the others on its own schedule, whatever `stop_grace` says.
+It runs the script as its child, untouched, and tells the agent how it ended, together with any training that it left
+in the background. Then it waits until the agent kills it, because a launcher that saw a rank end would kill the others
+on its own schedule, whatever `stop_grace` says.
 """
 
 from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
 import threading
 import time
+from pathlib import Path
 from typing import Any, NoReturn
 
 from airflow_zernel.agent import processes
 from airflow_zernel.agent.channel import Channel
+from airflow_zernel.agent.script import shebangs
+from airflow_zernel.agent.script.background import Background, History
 
-LEFTOVER_GRACE = 1.0  # seconds for a finished script's helpers to end by themselves
+LEFTOVER_GRACE = 1.0  # seconds for a failed script's helpers to end by themselves
 
 
 def run_shim(launcher_flags: list[str]) -> NoReturn:
@@ -44,7 +49,7 @@ class _Script:
     def __init__(self, agent: Channel, sink: int) -> None:
         self._agent, self._sink = agent, sink
         self._pid: int | None = None  # while the script runs
-        self._told = False
+        self._told = self._has_ended = False
 
     def on_signal(self) -> None:
         """A shutdown signals every process at once, so the script has probably been told as well."""
@@ -64,40 +69,55 @@ class _Script:
                 preexec_fn=processes.die_with_parent,
             )
         except OSError as error:
-            self._agent.send({"type": "unstartable", "error": f"{command['program'][0]}: {error.strerror}"})
+            name = command["program"][0]
+            why = shebangs.explain(Path(shutil.which(name) or name), error)
+            self._agent.send({"type": "unstartable", "error": f"{name}: {why}"})
             self._forward_signals(None)
 
         self._pid = script.pid
         threading.Thread(target=self._forward_signals, args=(script.pid,), daemon=True).start()
+        history = History()
+        if command["is_command"]:
+            threading.Thread(target=history.watch, args=(script.pid,), daemon=True).start()
         while (ended := os.wait())[0] != script.pid:
             pass
         self._pid, script.returncode = None, processes.exit_code(ended[1])
-        self._agent.send({"type": "exit", "code": script.returncode, "told": self._told})
-        self._end_leftovers(script.pid)
+        code, told, grace = script.returncode, self._told, LEFTOVER_GRACE
+        if code == 0:
+            background = Background(history, script.pid, self._say, is_command=command["is_command"])
+            code, grace = background.wait(lambda: self._told), 0
+            told |= self._told and background.has_training
+        self._has_ended = True
+        self._agent.send({"type": "exit", "code": code, "told": told})
+        self._end_leftovers(script.pid, grace)
         self._agent.send({"type": "clear"})
+
+    def _say(self, text: str) -> None:
+        """The script may have left a line unfinished."""
+        os.write(self._sink, f"\n{text}\n".encode(errors="replace"))
 
     def _forward_signals(self, group: int | None) -> NoReturn:
         """Pass on the agent's signals. If the agent dies, nobody watches the rank any more, so it dies too."""
         while message := self._agent.receive():
-            if self._pid:
-                self._told |= message["signal"] == signal.SIGTERM
-                processes.send(self._pid, message["signal"])
+            self._told |= message["signal"] == signal.SIGTERM and not self._has_ended
+            if pid := self._pid:
+                processes.send(pid, message["signal"])
         processes.kill_descendants()
         if group:
             processes.send(-group, signal.SIGKILL)
         os._exit(1)
 
-    def _end_leftovers(self, group: int) -> None:
+    def _end_leftovers(self, group: int, grace: float) -> None:
         """Ask each orphan to stop when we adopt it. So a stop also gets through a shell that forwards no signals."""
         asked: set[int] = set()
-        ask_at = time.monotonic() + (0 if self._told else LEFTOVER_GRACE)
+        ask_at = time.monotonic() + (0 if self._told else grace)
         with contextlib.suppress(ChildProcessError):
             while True:
                 if os.waitpid(-1, os.WNOHANG)[0]:
                     continue
                 orphans = set(processes.children(os.getpid())) - asked if time.monotonic() >= ask_at else set()
                 if orphans and not asked and not self._told:
-                    os.write(self._sink, b"\nThe script has ended. Stopping the processes that it left running.\n")
+                    self._say("The script has ended. Stopping the processes that it left running.")
                 for pid in orphans:
                     processes.send(pid, signal.SIGTERM)
                 asked |= orphans

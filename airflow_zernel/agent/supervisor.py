@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import json
-import os
 import signal
 import socket
 import time
@@ -26,9 +24,12 @@ from airflow_zernel.agent.peers.stall import StallDetector
 from airflow_zernel.agent.ranks import Ranks
 from airflow_zernel.agent.reporting.output import OutputReader
 from airflow_zernel.agent.reporting.progress import Progress
+from airflow_zernel.agent.script import setup
+from airflow_zernel.agent.script.joining import JoinWatch
+from airflow_zernel.agent.script.models import ModelWatch
 from airflow_zernel.agent.stacks import StackCollector
 from airflow_zernel.agent.stop_signal import STOP_SIGNALS, CannotStart, StopSignal, final_state
-from airflow_zernel.agent.workspace import Workspace
+from airflow_zernel.agent.workspace import ZIPAPP, Workspace
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -60,7 +61,10 @@ class Supervisor:
         self.main_thread = threads.MainThread()
         self._stop = StopSignal(node)
         self._children = processes.ChildProcesses()
-        self._workspace = Workspace(plan, node, env)
+        self._workspace = Workspace(plan, node, env, journal.say)
+        self._models = ModelWatch(plan, self._workspace.directory, journal)
+        self._shell: setup.SetupShell | None = None  # once `setup` has succeeded
+        self._joining: JoinWatch | None = None
         self._link = PeerLink(plan, node, token, self._stop)
         self._progress = Progress(plan, self._stop, journal.warn, self.main_thread.call)
         folder = self._workspace.checkpoint_dir
@@ -121,22 +125,26 @@ class Supervisor:
                 opened.result()
         self.do(self._workspace.unpack)
         if self._plan.setup:
-            self._run_setup()
+            self._run_setup(self._plan.setup)
+        self.do(self._workspace.check_command)
 
-    def _run_setup(self) -> None:
-        reading, writing = os.pipe()
-        setup, output = self._start(self._workspace.setup_command(writing), "setup", pass_fds=[writing])
-        os.close(writing)
-        left_env = threads.submit(os.fdopen(reading, "rb").readline)
-        if not self._wait(lambda: setup.returncode is not None, self._plan.start_timeout):
+    def _run_setup(self, text: str) -> None:
+        shell = setup.SetupShell(text, self._plan.folder, ZIPAPP, self._journal.warn)
+        process, output = self._start(shell.command(), "setup", pass_fds=shell.fds)
+        state = shell.listen(process, self._stop.wake)
+        if not self._wait(lambda: state() is not None or process.returncode is not None, self._plan.start_timeout):
             message = f"setup took longer than start_timeout ({self._plan.start_timeout:g} s)."
             self._stop.set("timeout", message, tail=output.tail())
-        elif setup.returncode:
+        elif process.returncode:
             self._heartbeat.kill_job()
             output.drain()
-            self._stop.set_for_exit("setup_failed", "setup", setup.returncode, output.tail())
-        elif wait([left_env], 5).done and left_env.result():  # a setup that calls `exit 0` leaves nothing to read
-            self._workspace.env = json.loads(left_env.result())
+            self._stop.set_for_exit("setup_failed", "setup", process.returncode, output.tail())
+        elif left := state():
+            output.catch_up()
+            self._shell = shell
+            self._workspace.take_from_setup(left)
+        else:
+            self._journal.warn.once("setup replaced", setup.REPLACED)
 
     def _join(self) -> Rendezvous:
         """Wait until every node is ready. Node 0 chooses a port only then, so that the port is still free."""
@@ -148,7 +156,9 @@ class Supervisor:
         checkpoint = chooser.choose(shared=is_shared)
         self._workspace.resume_from(checkpoint)
         self.do(lambda: self._tracker.prepare(checkpoint))
-        own = self._plan.env
+        own = self._workspace.env
+        if not (own.get("MASTER_PORT") or "0").strip().isdecimal():
+            raise CannotStart(f"env or setup: MASTER_PORT should be a number (got {own['MASTER_PORT']!r}).")
         port = None if self._node else int(own.get("MASTER_PORT") or self._plan.master_port or network.free_port())
         port = self.agree("port", port)[0]
         return Rendezvous(self._node, own.get("MASTER_ADDR") or self._link.leader_address, port)
@@ -161,7 +171,10 @@ class Supervisor:
         if limit := self._plan.stall_timeout:
             stacks = StackCollector(workspace.enable_stack_dumps(), self._node, self._journal.warn)
             self._stall = StallDetector(limit, self._node, self._link, self._progress, self._stop, stacks.collect)
+        self.do(self._models.start)
         launcher, output = self._start(workspace.launch_command(rendezvous), "launcher")
+        self._joining = JoinWatch(self._plan, rendezvous, launcher.pid, self._journal.warn)
+        self._joining.start(lambda: bool(self._ranks.all), lambda: "step" in self._progress.status())
         self._state, self._launched_at = "running", time.monotonic()
         self._heartbeat.send()
         self._tracker.start()
@@ -200,6 +213,8 @@ class Supervisor:
 
     def _finish(self, ending: Ending | None) -> State:
         """`ending` is None after a success."""
+        if self._shell:
+            self._shell.run_exit_trap(succeeded=not ending)
         self._heartbeat.kill_job()
         self._children.reap()
         self._ranks.drain()
@@ -208,6 +223,7 @@ class Supervisor:
         self._state = final_state(self._node, ending) if ending else "succeeded"
         last: Status = {**self._status(), **self._clocks(), "result": None if ending else self._result()}
         self._last_status = self._journal.make_safe(last)  # for the watchdog, in case one of the next steps hangs
+        self._models.close(succeeded=not ending)
         self._tracker.close(succeeded=not ending, timeout=LAST_SEARCH_TIMEOUT[not ending])
         last.update(self._tracker.status())
         self._last_status = self._journal.make_safe(last)
@@ -227,8 +243,10 @@ class Supervisor:
 
     def _start(self, command: list[str], name: str, **options: Any) -> tuple[Any, OutputReader]:
         workspace = self._workspace
-        process, pipe = self._children.start(command, cwd=workspace.directory, env=workspace.env, **options)
-        self._outputs.append(OutputReader(pipe, f"{name} {self._node}", self._journal, self._progress.read_urls))
+        start = self._shell.launch if self._shell else self._children.start
+        process, pipe = start(command, cwd=workspace.directory, env=workspace.env, **options)
+        tag = f"{name} {self._node}"
+        self._outputs.append(OutputReader(pipe, tag, self._journal, lambda _, lines: self._progress.read_urls(lines)))
         return process, self._outputs[-1]
 
     def do(self, work: Callable[[], T]) -> T:
@@ -287,6 +305,8 @@ class Supervisor:
             status.update({"ending": self._stop.ending, "exits": self._ranks.exits()})
             status.update(self._kernel.status())
             status["finished"] = self._ranks.finished()
+            if self._joining and self._joining.advice:
+                status["unjoined"] = self._joining.advice
             if self._stall and self._stop.ending["reason"] == "stalled":
                 status["stacks"] = self._stall.stacks
         return status

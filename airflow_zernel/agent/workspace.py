@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import re
-import shlex
 import shutil
 import sys
 import tarfile
@@ -18,24 +17,28 @@ from airflow_zernel.agent import placeholders
 from airflow_zernel.agent.launchers import LAUNCHERS, Rendezvous
 from airflow_zernel.agent.peers import network
 from airflow_zernel.agent.reporting.status import MAX_VALUE_DEPTH, is_too_deep
+from airflow_zernel.agent.script import importing, shebangs
 from airflow_zernel.agent.stop_signal import CannotStart
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     from airflow_zernel.agent.plan import Plan
+    from airflow_zernel.agent.script.setup import ShellState
 
 ZIPAPP = os.path.abspath(sys.argv[0])
 # A Kubernetes controller sets these for its own launcher. They would conflict with ours.
 CONTROLLER_VARIABLES = re.compile(r"PET_.*|MASTER_(ADDR|PORT)|(LOCAL_|NODE_)?RANK|WORLD_SIZE")
-# `conda activate` is a shell function, which only an interactive shell's start-up files define.
-CONDA_HOOK = 'if command -v "${CONDA_EXE:-conda}" >/dev/null; then eval "$("${CONDA_EXE:-conda}" shell.posix hook)"; fi'
 MAX_RESULT_BYTES = 256 * 1024
 
 
 class Workspace:
     """Builds a node's files, environment and commands from its plan."""
 
-    def __init__(self, plan: Plan, node: int, inherited: dict[str, str]) -> None:
-        self._plan, self._node = plan, node
+    def __init__(self, plan: Plan, node: int, inherited: dict[str, str], say: Callable[[str], None]) -> None:
+        self._plan, self._node, self._say = plan, node, say
+        self._shell: ShellState | None = None
+        self._shell_env: dict[str, str] = {}
         self._folder = Path(plan.folder).absolute()
         self.directory = Path(plan.cwd).expanduser() if plan.cwd else self._folder / "work"
         self.checkpoint_dir = plan.checkpoint_dir and os.path.expanduser(plan.checkpoint_dir)
@@ -64,30 +67,33 @@ class Workspace:
 
     def unpack(self) -> None:
         (self._folder / "work").mkdir(parents=True, exist_ok=True)
-        if self._plan.code:
-            with tarfile.open(self._joined_bundle()) as tar:
-                for member in tar:  # we packed it, and it holds nothing but plain files under relative names
-                    file = self._folder / member.name
-                    file.parent.mkdir(parents=True, exist_ok=True)
-                    with file.open("wb") as sink:
-                        shutil.copyfileobj(tar.extractfile(member) or sink, sink)
-                    file.chmod(member.mode)
+        shipped = self._extract() if self._plan.code else []
         if not self.directory.is_dir():
             raise CannotStart(f"cwd: there is no folder {self.directory} on node {self._node}.")
-        self._write_files()
+        files = [*shipped, *self._write_files()]
+        if converted := [os.path.relpath(file, self.directory) for file in files if shebangs.convert(file)]:
+            self._say(f"These scripts were saved on Windows, and now have Unix line ends: {', '.join(converted)}.")
 
-    def setup_command(self, env_fd: int) -> list[str]:
-        """Return a command that runs `setup`, and then writes its environment to `env_fd` as a line of JSON."""
-        setup = self._plan.setup or ""
-        script = self._folder / "setup.sh"
-        script.write_bytes(f"{setup}\n".replace("\r\n", "\n").encode())
-        dump = f"import json, os; print(json.dumps(dict(os.environ)), file=open({env_fd}, 'w'), flush=True)"
-        lines = [
-            CONDA_HOOK if "conda activate" in setup else "",
-            shlex.join([".", str(script)]),
-            shlex.join(["exec", sys.executable, "-I", "-S", "-c", dump]),
-        ]
-        return [shutil.which("bash") or "/bin/sh", "-ec", "\n".join(lines)]
+    def take_from_setup(self, shell: ShellState) -> None:
+        """All that `setup` has set holds, but for its working directory, and for devices that others may have."""
+        self._shell, self.env = shell, {**shell.env, "PWD": str(self.directory)}
+        for name, value in self._plan.node_env.items() if self._plan.gpus_per_node else ():
+            if (own := self.env.get(name)) != value:
+                self._say(f"WARNING: setup sets {name} to {own!r}, but the job's leased GPUs need {value!r}.")
+                self.env[name] = value
+
+    def check_command(self) -> None:
+        """Call it after `setup`, which may have fetched the code."""
+        if not (command := self._plan.command):
+            return
+        for name in shebangs.named_in(command, self.directory):
+            problem = f"{name} {shebangs.WINDOWS}. Convert it with dos2unix."
+            if name in (command[0], *" ".join(command[2:3]).split()[:1]) and "/" in name:
+                raise CannotStart(f"command: {problem}")
+            self._say(f"WARNING: {problem}")
+        if stubs := importing.add_stubs(self._folder / "work", command, ZIPAPP):
+            places = ", ".join(os.path.relpath(stub.parent, self._folder / "work") for stub in stubs)
+            self._say(f"The code sets PYTHONPATH, so {importing.STUB_NAME} is added to these folders: {places}")
 
     def resume_from(self, checkpoint: str | None) -> None:
         """Fill in `{checkpoint}`, which is empty until node 0 has chosen one."""
@@ -95,7 +101,8 @@ class Workspace:
             return
         self._checkpoint = self.env["ZERNEL_RESUME_FROM"] = checkpoint
         self.env.update({name: self._fill(text) for name, text in self._plan.env.items() if "{checkpoint}" in text})
-        self._write_files(only="{checkpoint}")
+        for file in self._write_files(only="{checkpoint}"):
+            shebangs.convert(file)
 
     def enable_stack_dumps(self) -> str:
         """Make each Python process of a rank write its stack on request, and return the folder that it writes to."""
@@ -111,7 +118,7 @@ class Workspace:
             "MASTER_PORT": str(rendezvous.port),
             **{name: self.env[name] for name in ("NNODES", "NODE_RANK", "NPROC_PER_NODE")},
         }
-        self.env.update({**contact, **plan.node_env})
+        self.env.update(contact)
         if LAUNCHERS[plan.launcher].module is None:
             self.env.update({f"PET_{name}": value for name, value in contact.items()})
             if plan.procs_per_node == 1:
@@ -136,6 +143,7 @@ class Workspace:
             words = [self._fill(word) for word in command]
             if len(command) > 2 and os.path.basename(command[0]) in ("sh", "bash") and command[1] == "-c":
                 words[2] = placeholders.fill_shell_line(command[2], self._paths())
+                words, self._shell_env = self._shell.wrap(words) if self._shell else (words, {})
             return words
         if self._plan.module:
             return [self._python(), "-m", self._plan.module]
@@ -147,8 +155,10 @@ class Workspace:
         env = {
             "PYTHONPATH": os.pathsep.join(filter(None, [ZIPAPP, self.env.get("PYTHONPATH")])),
             "ZERNEL_RESULT_FILE": str(self._result_file(rank)),
+            **self._shell_env,
         }
-        return {"program": program, "args": [self._fill(arg) for arg in args], "env": env}
+        args = [self._fill(arg) for arg in args]
+        return {"program": program, "args": args, "env": env, "is_command": bool(self._plan.command)}
 
     def result(self, rank: int | None) -> Any:
         """Return what a rank wrote to its result file, or None. Raises `ValueError` if that cannot be a result."""
@@ -171,6 +181,22 @@ class Workspace:
     def _result_file(self, rank: int | None) -> Path:
         return self._folder / f"result-{rank or 0}.json"
 
+    def _extract(self) -> list[Path]:
+        """Return the files. We packed them, under relative names, and each link leads to a folder among them."""
+        files = []
+        with tarfile.open(self._joined_bundle()) as tar:
+            for member in tar:
+                path = self._folder / member.name
+                (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+                if member.issym():
+                    path.symlink_to(member.linkname)
+                elif member.isfile():
+                    with path.open("wb") as sink:
+                        shutil.copyfileobj(tar.extractfile(member) or sink, sink)
+                    path.chmod(member.mode)
+                    files.append(path)
+        return files
+
     def _joined_bundle(self) -> str | Path:
         if len(self._plan.code) == 1:
             return self._plan.code[0]
@@ -179,7 +205,8 @@ class Workspace:
                 joined.write(Path(part).read_bytes())
         return joined.name
 
-    def _write_files(self, only: str = "") -> None:
+    def _write_files(self, only: str = "") -> list[Path]:
+        written = []
         for name, text in self._plan.files.items():
             if only in text:
                 file = self.directory / name
@@ -187,7 +214,11 @@ class Workspace:
                 # Nodes may share `cwd`, so none may see another's half-written copy.
                 draft = file.with_name(f".{self._plan.job}-{self._node}.draft")
                 draft.write_bytes(self._fill(text).encode())
+                if text.lstrip("\ufeff").startswith("#!"):
+                    draft.chmod(draft.stat().st_mode | 0o100)
                 draft.replace(file)
+                written.append(file)
+        return written
 
     def _fill(self, text: str) -> str:
         return placeholders.fill(text, self._paths())

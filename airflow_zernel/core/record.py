@@ -275,6 +275,8 @@ class Record(Model):
             resume_args=spec.resume_args,
             metric_patterns=spec.metric_patterns,
             stop_on_nan=spec.stop_on_nan,
+            cleanup=spec.cleanup,
+            kept_days=int(RETENTION // 86400),
             stop_grace=spec.stop_grace,
             start_timeout=spec.start_timeout,
             stall_timeout=spec.stall_timeout,

@@ -61,6 +61,11 @@
 
 - cause: import_error
   patterns:
+    - No module named 'airflow_zernel'
+  advice: 'The job finds it through PYTHONPATH. Add to that, and do not replace it: PYTHONPATH=.:$PYTHONPATH.'
+
+- cause: import_error
+  patterns:
     - '^(ModuleNotFoundError|ImportError)\b'
     - ': No module named \S+'
 

@@ -89,7 +89,7 @@ class Journal:
     def make_safe(self, status: Status) -> Status:
         """Return the status with its secrets hidden, and within its size limit."""
         safe: Status = {**status, "lines": self.line_count}
-        for key in ("ending", "result", "metrics", "checkpoint", "resumed_from", "stacks", "urls"):
+        for key in ("ending", "result", "metrics", "checkpoint", "resumed_from", "stacks", "urls", "unjoined"):
             safe.update(self._redacted(status, key))
         short = shorten(safe, MAX_STATUS_BYTES - 100)  # a later count of lines may have more digits
         if short.get("cut"):
@@ -106,7 +106,12 @@ class Journal:
             return {key: {**status[key], "message": self.redactor.text(status[key]["message"])}}
         if key in ("checkpoint", "resumed_from") and status[key]:
             return {key: self._redacted_path(status[key])}
+        if key == "metrics":
+            return {key: {self._metric_name(name): self.redactor.data(value) for name, value in status[key].items()}}
         return {key: self.redactor.data(status[key])}
+
+    def _metric_name(self, name: str) -> str:
+        return name if name in self._plan.metric_patterns else self.redactor.metric_name(name)
 
     def _redacted_path(self, path: str) -> str:
         """`checkpoint_dir` is not secret, though it may contain a word that is, such as a login."""

@@ -10,12 +10,15 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from airflow_zernel.agent import threads
+from airflow_zernel.agent.reporting.redaction import Redactor
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from airflow_zernel.agent.reporting.journal import Journal
-    from airflow_zernel.agent.reporting.redaction import Redactor
+
+    # Gets the lines as they were printed, to read numbers from, and the same output with its secrets hidden.
+    OnLines = Callable[[list[str], list[str]], None]
 
 MAX_LINE_LENGTH = 8192  # characters; a longer line continues on the next
 REDRAW_INTERVAL = 5.0  # seconds between the frames of a progress bar that are kept
@@ -31,10 +34,11 @@ class LineSplitter:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._unfinished = ""
         self._next_frame = 0.0
-        self.frame = ""  # the newest frame of a progress bar, kept or not
+        self.frame = ""  # the newest frame of a progress bar in the last data, kept or not
 
     def feed(self, data: bytes, now: float) -> list[str]:
         """Return the lines that `data` completes. Empty data ends the stream."""
+        self.frame = ""
         text = self._redactor.text(self._unfinished + self._decoder.decode(data, final=not data))
         *whole, rest = (text if data or not text else text + "\n").split("\n")
         lines = [kept for line in whole for kept in self._thin(line.rstrip("\r"), now)]
@@ -64,7 +68,7 @@ class LineSplitter:
 class OutputReader:
     """Copies a pipe into the journal until every writer has closed it, and remembers the last lines."""
 
-    def __init__(self, pipe: int, tag: str, journal: Journal, on_lines: Callable[[list[str]], None]) -> None:
+    def __init__(self, pipe: int, tag: str, journal: Journal, on_lines: OnLines) -> None:
         self._tail: deque[str] = deque(maxlen=TAIL_LINES)
         self._pending = select.poll()
         self._pending.register(pipe, select.POLLIN)
@@ -87,21 +91,23 @@ class OutputReader:
         """Wait for the rest. A writer that is still alive would keep the pipe open, so there is a timeout."""
         self._thread.join(timeout)
 
-    def _copy(self, pipe: int, tag: str, journal: Journal, on_lines: Callable[[list[str]], None]) -> None:
+    def _copy(self, pipe: int, tag: str, journal: Journal, on_lines: OnLines) -> None:
         splitter = LineSplitter(journal.redactor)
+        plain = LineSplitter(Redactor([])) if journal.redactor.longest else None
         readable = select.poll()
         readable.register(pipe, select.POLLIN)
         while True:
             readable.poll()
             self._is_copying = True  # before the pipe is emptied, or `catch_up` could miss both
             data = os.read(pipe, READ_SIZE)
-            splitter.frame = ""
             lines = splitter.feed(data, time.monotonic())
             journal.write(tag, lines)
             self._tail.extend(lines)
+            printed = plain.feed(data, time.monotonic()) if plain else lines
             if data:
+                frame = (plain or splitter).frame
                 with journal.warn.on_error("looking for metrics in the output"):
-                    on_lines([splitter.frame, *lines] if splitter.frame else lines)
+                    on_lines([frame, *printed] if frame else printed, lines)
             self._is_copying = False
             if not data:
                 return os.close(pipe)

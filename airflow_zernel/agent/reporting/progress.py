@@ -45,14 +45,15 @@ class Progress:
         with self._lock:
             return [self._step_count + sum(parser.evaluated for parser in self._parsers.values()), self._output_count]
 
-    def read_output(self, rank: int | None, lines: list[str]) -> None:
+    def read_output(self, rank: int | None, lines: list[str], redacted: list[str] | None = None) -> None:
+        """Only numbers are taken from `lines`. Any text that is kept comes from `redacted`."""
         rank = rank or 0
         with self._lock:
             self._output_count += 1
             self._step_count += self._has_lost_steps  # or stall_timeout would end a healthy job
             if rank not in self._parsers:
                 self._parsers[rank] = parsing.TrainerParser(reads_bars="step" not in self._plan.metric_patterns)
-        self.read_urls(lines)
+        self.read_urls(lines if redacted is None else redacted)
         lines = [parsing.COLOUR.sub("", line) if "\x1b" in line else line for line in lines]
         parser, matches = self._parsers[rank], self._patterns.search(lines)
         for index, line in enumerate(lines):
@@ -92,7 +93,9 @@ class Progress:
             if match[1] is None:
                 continue
             if (value := parsing.number(match[1])) is None:
-                text = f"metric_patterns[{name!r}] matched {match[1][:80]!r}, which is not a number."
+                # A part of a secret would not be recognized, and so not be hidden.
+                shown = "text" if self._plan.secret_names else repr(match[1][:80])
+                text = f"metric_patterns[{name!r}] matched {shown}, which is not a number."
                 self._warn.once(f"not a number {name}", text)
             else:
                 values[name] = value

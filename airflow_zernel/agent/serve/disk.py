@@ -4,6 +4,7 @@ agents/<digest>.pyz
 code/<digest>.tgz
 records/<slot>.json
 jobs/<slot>/<generation>-<node>-<submission>/
+kept/<slot>/<generation>-<node>-<submission>/
 
 Anyone may delete any part of it at any time, so each write makes the folders that it needs.
 """

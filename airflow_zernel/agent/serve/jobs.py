@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from airflow_zernel.agent.serve import processes
+from airflow_zernel.agent.serve import kept, processes
 from airflow_zernel.agent.serve.changes import ChangeWatcher, FileStamps
 from airflow_zernel.agent.serve.containers import Container, container_name
 from airflow_zernel.agent.serve.disk import private_folder, read_json, write_json
@@ -136,7 +136,9 @@ class Jobs:
         if nodes := [node for node in self.nodes(slot) if node.generation <= generation]:
             self.clear(slot, generation)
         for node in nodes:
-            _delete(node.path)
+            _make_writable(node.path)
+            kept.keep_models(node.path)
+            shutil.rmtree(node.path, ignore_errors=True)
         with contextlib.suppress(OSError):
             (self.folder / slot).rmdir()
 
@@ -157,11 +159,10 @@ def _nodes_in_containers(slot: str, engine: str | None) -> tuple[str, ...]:
     return tuple(f"{match[1]}-{match[2]}-" for name in names or () if (match := re.fullmatch(pattern, name)))
 
 
-def _delete(folder: Path) -> None:
+def _make_writable(folder: Path) -> None:
     """Tools such as Go and Bazel leave folders that their owner may not write to."""
     for parent, children, _ in os.walk(folder):
         for child in (Path(parent, name) for name in children):
             with contextlib.suppress(OSError):
                 if not child.is_symlink():
                     child.chmod(0o700)
-    shutil.rmtree(folder, ignore_errors=True)

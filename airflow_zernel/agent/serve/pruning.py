@@ -7,6 +7,7 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
+from airflow_zernel.agent.serve import kept
 from airflow_zernel.agent.serve.disk import private_folder
 from airflow_zernel.agent.serve.wire import Declined
 
@@ -45,6 +46,10 @@ def prune(state: Path, records: Records, jobs: Jobs, bundles: Bundles, retention
                     records.delete(copy)
         except (Declined, OSError) as error:
             failures.append(str(error))
+    for folder in state.glob("kept/*"):
+        copy = copies.get(folder.name)
+        if (copy is None or copy["expires"] < now) and all(_modified(n) < now - retention for n in folder.glob("*")):
+            kept.delete(state, folder.name)
     if failures:
         raise Declined(failures[0])
 

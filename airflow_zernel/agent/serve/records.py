@@ -6,6 +6,7 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any, TypedDict, cast
 
+from airflow_zernel.agent.serve import kept
 from airflow_zernel.agent.serve.disk import locked, private_folder, read_json, temporary_json
 
 if TYPE_CHECKING:
@@ -102,6 +103,8 @@ class Records:
         except OSError:  # a job has filled the disk, and nothing is cleaned up until its end is recorded
             self._reserve.unlink(missing_ok=True)
             return self._store(copy, replaces)
+        if stored and copy["record"] is None:
+            kept.delete(self.folder.parent, copy["slot"])
         if copy["startable"] and not self._reserve.exists():
             with contextlib.suppress(OSError):
                 self._reserve.write_bytes(os.urandom(RESERVE_BYTES))

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from airflow_zernel.agent import lease
 from airflow_zernel.agent.peers import network
-from airflow_zernel.agent.serve import processes, recorder
+from airflow_zernel.agent.serve import kept, processes, recorder
 from airflow_zernel.agent.serve.containers import Container
 from airflow_zernel.agent.serve.detached import DetachedProgram, send_input, start_detached
 from airflow_zernel.agent.serve.disk import write_json
@@ -117,6 +117,8 @@ def _complete_plan(node: NodeFolder, request: StartRequest, code: Path | None, g
         "code": [str(code)] if code else [],
         "status_file": str(node.status_file),
         "stop_file": str(node.stop_file),
+        "kept_folder": str(kept.folder_for(node.path)),
+        "is_in_container": bool(request.container),
     }
     if gpus:
         # Some libraries take only numbers. In this order, they are nvidia-smi's.

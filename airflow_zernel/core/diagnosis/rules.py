@@ -33,6 +33,7 @@ DECIDED: dict[str, Cause] = {
 }
 WORKER_KILLED = re.compile(r"killed by signal: Killed|exited unexpectedly|SIGKILL")
 GPU_ERROR = re.compile(r"(?i)cuda|nccl|cublas|cudnn")
+RENDEZVOUS_ERROR = re.compile(r"Rendezvous\w*Error|Dist(Store|Network)Error")
 STOPPED_ON_REQUEST = re.compile(r"KeyboardInterrupt|SystemExit|SignalException|SIGTERM|signal: Terminated")
 
 
@@ -52,7 +53,15 @@ def diagnose(record: Record, snapshot: Snapshot) -> Diagnosis:
     message = "\n".join([diagnosis.message, *(note for note in evidence.notes() if note not in diagnosis.message)])
     if len(message) > MAX_MESSAGE_LENGTH:
         message = f"{message[: MAX_MESSAGE_LENGTH // 3]}\n...\n{message[-MAX_MESSAGE_LENGTH // 2 :]}"
-    return diagnosis.replace(message=message, advice=diagnosis.advice or CAUSES[diagnosis.cause].advice)
+    advice = _advice_on_joining(diagnosis, snapshot) or diagnosis.advice or CAUSES[diagnosis.cause].advice
+    return diagnosis.replace(message=message, advice=advice)
+
+
+def _advice_on_joining(diagnosis: Diagnosis, snapshot: Snapshot) -> str | None:
+    """More time does not help a job whose ranks never met."""
+    reasons = [status["unjoined"] for status in snapshot.statuses if "unjoined" in status]
+    is_of_waiting = diagnosis.cause in ("timeout", "stalled", "network") or RENDEZVOUS_ERROR.search(diagnosis.message)
+    return f"No rank had joined. {reasons[0]}" if reasons and is_of_waiting else None
 
 
 class _Evidence:

@@ -103,6 +103,15 @@ def test_a_job_runs_in_its_image_with_its_code_secrets_and_checkpoint_dir(engine
     assert not engine.leftovers("gpu1")
 
 
+@pytest.mark.long
+def test_a_model_in_a_cwd_of_the_image_outlasts_the_container_and_the_clean_up(engine):
+    driver = engine.driver(hosts="gpu1", state_dir="~/state")
+    record = driver.submit(new_record("open('model.pt', 'w').write('weights')", image=engine.image, cwd="/"))
+    assert driver.until_ended(record).states == ["succeeded"]
+    driver.call(driver.backend.remove(record))
+    assert engine.account.run("gpu1", f"cat state/kept/{record.slot}/*/work/model.pt").stdout == "weights"
+
+
 def test_a_stop_gives_grace_and_a_killed_engine_leaves_no_container(engine):
     script = f"import signal, sys; signal.signal(signal.SIGTERM, lambda *_: sys.exit(print('saved'))); {HOLD}"
     driver = engine.driver()
