@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from airflow.sdk import Context
 
     from airflow_zernel.core.log import Log
+    from airflow_zernel.core.shipping.bundle import Member
     from airflow_zernel.core.spec import Spec
 
 CALLER = Path(__file__).with_name("call_function.py")
@@ -29,7 +30,7 @@ class _ZernelTrainDecoratedOperator(DecoratedOperator, ZernelTrainOperator):
         **ZernelTrainOperator.template_fields_renderers,
     }
 
-    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
+    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Member]]:
         from airflow_zernel.decorators.packing import pack_call
 
         call = scratch / "call.json"

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from airflow_zernel.backends.kubernetes.manifests.reading import ParsedManifest
     from airflow_zernel.core.backend import Backend
     from airflow_zernel.core.log import Log
+    from airflow_zernel.core.shipping.bundle import Member
     from airflow_zernel.core.spec import Spec
     from airflow_zernel.operators.worker.manifest import RenderedManifest
 
@@ -101,7 +102,7 @@ class ZernelManifestOperator(JobOperator):
         )
         return self._rendered.shown
 
-    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
+    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Member]]:
         from airflow_zernel.core.arguments import ManifestArguments
 
         reading = self._read()

@@ -6,19 +6,27 @@ import gzip
 import hashlib
 import os
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from pathspec import GitIgnoreSpec
-
 from airflow_zernel.core.errors import BadSpec
-from airflow_zernel.core.text import read_text
 
-NEVER_SHIPPED = frozenset({".git", ".env", "__pycache__"})
-IGNORE_FILES = (".gitignore", ".zernelignore")
-ENVIRONMENT_MARKERS = ("pyvenv.cfg", "conda-meta")
+
+@dataclass(frozen=True)
+class Folder:
+    """A folder in a bundle, which is made even if it is empty."""
+
+
+@dataclass(frozen=True)
+class Link:
+    """A link to another folder of the same bundle."""
+
+    target: str  # relative to the link's own folder
+
+
+Member = Path | Folder | Link
 
 
 @dataclass(frozen=True)
@@ -31,24 +39,33 @@ class Bundle:
     files: int
 
 
-def pack(members: dict[str, Path], destination: Path, limit: int) -> Bundle:
+def pack(members: Mapping[str, Member], destination: Path, limit: int) -> Bundle:
     """Pack files under the given names, and give up as soon as the result is over `limit` bytes."""
+    files = {name: member for name, member in members.items() if isinstance(member, Path)}
     with destination.open("wb") as file:
-        sink = _LimitedSink(file, limit, members)
+        sink = _LimitedSink(file, limit, files)
         with (
             gzip.GzipFile(fileobj=sink, filename="", mode="wb", compresslevel=3, mtime=0) as packed,
             tarfile.open(fileobj=packed, mode="w") as tar,
         ):
-            for name, path in sorted(members.items()):
-                _add(tar, name, path)
-    return Bundle(destination, sink.hash.hexdigest()[:32], sink.size, len(members))
+            for name, member in sorted(members.items()):
+                _add(tar, name, member)
+    return Bundle(destination, sink.hash.hexdigest()[:32], sink.size, len(files))
 
 
-def _add(tar: tarfile.TarFile, name: str, path: Path) -> None:
+def _add(tar: tarfile.TarFile, name: str, member: Member) -> None:
+    entry = tarfile.TarInfo(name)
+    if isinstance(member, Path):
+        return _add_file(tar, entry, member)
+    entry.mode = 0o755
+    entry.type, entry.linkname = (tarfile.SYMTYPE, member.target) if isinstance(member, Link) else (tarfile.DIRTYPE, "")
+    return tar.addfile(entry)
+
+
+def _add_file(tar: tarfile.TarFile, entry: tarfile.TarInfo, path: Path) -> None:
     try:
         with path.open("rb") as content:
             stat = os.fstat(content.fileno())
-            entry = tarfile.TarInfo(name)
             entry.size, entry.mode = stat.st_size, 0o755 if stat.st_mode & 0o100 else 0o644
             tar.addfile(entry, content)
     except PermissionError:
@@ -75,35 +92,3 @@ class _LimitedSink:
 
     def flush(self) -> None:
         self._file.flush()
-
-
-def shipped_files(root: Path) -> dict[str, Path]:
-    """Return the files of a folder that are shipped, by their relative names. Links are followed."""
-    return {path.relative_to(root).as_posix(): path for path in _walk(root, [], frozenset())}
-
-
-def _walk(folder: Path, rules: list[tuple[Path, GitIgnoreSpec]], above: frozenset[Path]) -> Iterator[Path]:
-    if folder.resolve() in above:
-        return
-    own = [folder / name for name in IGNORE_FILES if (folder / name).is_file()]
-    lines = [line for file in own for line in read_text(file, f"code: {file}", errors="surrogateescape").splitlines()]
-    try:
-        rules = [(folder, GitIgnoreSpec.from_lines(lines)), *rules] if lines else rules
-    except ValueError as error:
-        raise BadSpec(f"code: {' or '.join(map(str, own))} has a pattern that cannot be read: {error}") from None
-    for path in folder.iterdir():
-        if path.name in NEVER_SHIPPED or _is_ignored(path, rules):
-            continue
-        if path.is_file():
-            yield path
-        elif path.is_dir() and not any((path / marker).exists() for marker in ENVIRONMENT_MARKERS):
-            yield from _walk(path, rules, above | {folder.resolve()})
-
-
-def _is_ignored(path: Path, rules: list[tuple[Path, GitIgnoreSpec]]) -> bool:
-    """As in git, the nearest ignore file with a matching pattern decides."""
-    for folder, spec in rules:
-        verdict = spec.check_file(path.relative_to(folder).as_posix() + ("/" if path.is_dir() else "")).include
-        if verdict is not None:
-            return verdict
-    return False

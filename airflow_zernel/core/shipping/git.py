@@ -13,6 +13,7 @@ from pathlib import Path
 from airflow_zernel.core.errors import BadSpec, Refused
 
 FETCH_TIMEOUT = 15 * 60
+LISTING_TIMEOUT = 30
 # Reads the credentials from its environment, so that they reach no command line and no file.
 CREDENTIAL_HELPER = '!f() { printf "username=%s\\npassword=%s\\n" "$ZERNEL_GIT_USER" "$ZERNEL_GIT_PASSWORD"; }; f'
 NO_SUCH_REF = re.compile(r"couldn't find remote ref|not our ref|invalid refspec|unadvertised object")
@@ -63,6 +64,22 @@ def check_out(url: str, ref: str, credentials: GitCredentials, scratch: Path) ->
     if (folder / ".gitmodules").exists():
         git("submodule", "update", "--quiet", "--init", "--recursive", "--depth=1")
     return folder, git("rev-parse", "HEAD")
+
+
+def tracked_files(folder: Path) -> list[str]:
+    """Return the names of the folder's files that git tracks. There are none if git cannot tell."""
+    try:
+        done = subprocess.run(
+            ["git", "ls-files", "-z", "--recurse-submodules"],
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=LISTING_TIMEOUT,
+            check=True,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return []
+    return os.fsdecode(done.stdout).split("\0")[:-1]
 
 
 def _environment(credentials: GitCredentials, url: str, scratch: Path) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from airflow_zernel.bridge.connections.secrets import connection
@@ -11,7 +11,8 @@ from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.model import Model, Name
 from airflow_zernel.core.shipping import git
-from airflow_zernel.core.shipping.bundle import shipped_files
+from airflow_zernel.core.shipping.bundle import Member
+from airflow_zernel.core.shipping.selection import Selection, listed, select
 from airflow_zernel.core.spec import Spec
 
 
@@ -23,23 +24,22 @@ class GitSource(Model):
     conn_id: Name | None = None
 
 
-def collect_files(spec: Spec, code: Any, dag_folder: Path, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
+def collect_files(spec: Spec, code: Any, dag_folder: Path, scratch: Path, log: Log) -> tuple[Spec, dict[str, Member]]:
     """Return the files by their names in the bundle, and the spec with `script` as the nodes will find it."""
     if code is not None and spec.cwd:
         raise BadSpec(
             "code and cwd: give only one. code is shipped to the nodes, and cwd is a folder that is already there."
         )
     root = None if code is None else _folder(code, dag_folder, scratch, log)
-    members = {f"work/{name}": path for name, path in shipped_files(root).items()} if root else {}
-    if root and not members:
-        raise BadSpec(f"code: {root} has no file to ship. Check the folder, and its .gitignore and .zernelignore.")
+    selection = _select(root, log) if root else Selection()
+    members = {f"work/{name}": member for name, member in selection.members.items()}
     if not spec.script:
         return spec, members
 
     script = Path(spec.script)
     if root and script.is_relative_to(root):
         script = script.relative_to(root)
-    if f"work/{script}" in members or script in map(Path, spec.files):
+    if selection.has_file(PurePosixPath(script)) or script in map(Path, spec.files):
         return spec.replace(script=str(script)), members
     if root and not script.is_absolute() and (root / script).is_file():
         raise BadSpec(f"script: {script} is not shipped with code. Move it inside, or out of the ignore files.")
@@ -53,6 +53,20 @@ def collect_files(spec: Spec, code: Any, dag_folder: Path, scratch: Path, log: L
         f"script: there is no {script} {places}beside the DAG file ({dag_folder}). "
         "For a script that is already on the nodes, set cwd or give its absolute path."
     )
+
+
+def _select(root: Path, log: Log) -> Selection:
+    selection = select(root, git.tracked_files(root))
+    if not selection.files:
+        raise BadSpec(f"code: {root} has no file to ship. Check the folder, and its .gitignore and .zernelignore.")
+    for difference in selection.differences():
+        log.info(difference)
+    if selection.lfs_pointers:
+        log.warning(
+            f"code: the nodes get Git LFS pointers in place of these files: {listed(selection.lfs_pointers)}. "
+            "Install git-lfs on the worker and run `git lfs install` as Airflow's user, or fetch them in setup."
+        )
+    return selection
 
 
 def _folder(code: Any, dag_folder: Path, scratch: Path, log: Log) -> Path:

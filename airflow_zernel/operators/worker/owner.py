@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from airflow_zernel.core.backend import Backend
     from airflow_zernel.core.log import Log
+    from airflow_zernel.core.shipping.bundle import Member
     from airflow_zernel.core.spec import Spec
 
 
@@ -23,7 +24,7 @@ class JobOwner(BaseOperator):
     run_timeout: Any
     no_retry_on: Collection[str]
 
-    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
+    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Member]]:
         """Return the spec, and the files to ship by their names in the bundle."""
         raise NotImplementedError
 

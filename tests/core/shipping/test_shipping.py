@@ -10,7 +10,8 @@ import threading
 import pytest
 
 from airflow_zernel.core.errors import BadSpec
-from airflow_zernel.core.shipping.bundle import pack, shipped_files
+from airflow_zernel.core.shipping.bundle import pack
+from airflow_zernel.core.shipping.selection import select
 from tests.support.commands import run_command
 from tests.support.sites import JOB, SSH, on
 
@@ -47,7 +48,7 @@ def test_a_folder_goes_without_what_should_stay(runner):
     (folder / ".gitignore").write_text("*.log\n!keep.log\ndata/\n")
     (folder / ".zernelignore").write_bytes(b"\xef\xbb\xbf*.pt\r\n# weights\r\n")
     (folder / "sub/.gitignore").write_text("/big\n")
-    assert set(shipped_files(folder)) == {*go, ".gitignore", ".zernelignore", "sub/.gitignore"}
+    assert set(select(folder).files) == {*go, ".gitignore", ".zernelignore", "sub/.gitignore"}
 
 
 def test_the_same_content_has_the_same_digest(tmp_path):
