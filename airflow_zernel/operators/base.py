@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from airflow_zernel.bridge.expansion import upstream_values
 from airflow_zernel.bridge.versions import FAILED_DEFERRAL, TaskDeferralError, TaskDeferralTimeout, is_resuming
 from airflow_zernel.links import LINKS
 from airflow_zernel.operators.worker.owner import JobOwner
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+    from jinja2 import Environment
 
     from airflow_zernel.operators.worker.execution import TaskExecution
 
@@ -20,6 +22,11 @@ if TYPE_CHECKING:
 def dag_folder(task: Any) -> Path:
     """Return the folder where the relative paths in a task's arguments start."""
     return Path(dag.fileloc).parent if (dag := task.get_dag()) else Path.cwd()
+
+
+def is_data(content: Any, seen_oids: set[int] | None) -> bool:
+    """Whether an upstream task gave this value to an expanded task. Such a value is never a template."""
+    return id(content) in (seen_oids or ())
 
 
 class JobOperator(JobOwner):
@@ -55,37 +62,42 @@ class JobOperator(JobOwner):
         if self._execution:
             self._execution.interrupt()
 
-    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
+    def render_template(
+        self, content: Any, context: Context, jinja_env: Environment | None = None, seen_oids: set[int] | None = None
+    ) -> Any:
         """Leave text with no template in it as typed: Jinja would drop its last newline, and fail on `${#x}`."""
+        if is_data(content, seen_oids):
+            return content
         if type(content).__module__.startswith("pathlib"):  # Airflow would not render a path
             content = str(content)
-        if not isinstance(content, str):
-            return super().render_template(content, context, *args, **kwargs)
-        if "{{" not in content and "{%" not in content:
-            return content
-        if content.endswith("\n"):
-            return self._render_text(content, context)
-        return super().render_template(content, context, *args, **kwargs)
+        if isinstance(content, str):
+            if "{{" not in content and "{%" not in content:
+                return content
+            if content.endswith("\n"):
+                return self._render_text(content, context)
+        return super().render_template(content, context, jinja_env, seen_oids)
 
     def _do_render_template_fields(
-        self, parent: Any, template_fields: Iterable[str], context: Context, *args: Any, **kwargs: Any
+        self, parent: Any, template_fields: Iterable[str], context: Context, jinja_env: Environment, seen_oids: set[int]
     ) -> None:
         """Airflow renders again when a task resumes. Its job has all it needs, so a failed lookup must not end it."""
+        if parent is self:
+            seen_oids = seen_oids | set(map(id, upstream_values(self, template_fields, context)))
         if parent is not self or not is_resuming(context):
-            return super()._do_render_template_fields(parent, template_fields, context, *args, **kwargs)
+            return super()._do_render_template_fields(parent, template_fields, context, jinja_env, seen_oids)
         for name in template_fields:
             try:
-                super()._do_render_template_fields(parent, [name], context, *args, **kwargs)
+                super()._do_render_template_fields(parent, [name], context, jinja_env, seen_oids)
             except Exception:  # Airflow has logged it.
                 self.log.warning(f"{name} cannot be rendered now. The job keeps the value that it began with.")
                 setattr(self, name, None)
         return None
 
-    def _render_text(self, template: str, context: Context) -> str:
+    def _render_text(self, template: str, context: Context, **settings: Any) -> str:
         """Render with the last newline kept, and as text even in a DAG that renders native objects."""
         dag = self.get_dag()
         environment = dag.get_template_env(force_sandboxed=True) if dag else self.get_template_env()
-        return str(environment.overlay(keep_trailing_newline=True).from_string(template).render(context))
+        return str(environment.overlay(keep_trailing_newline=True, **settings).from_string(template).render(context))
 
     def _with_execution(self, context: Context, work: Callable[[TaskExecution], dict[str, Any]]) -> dict[str, Any]:
         from airflow_zernel.operators.worker.execution import TaskExecution

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from airflow_zernel.core import defaults
-from airflow_zernel.operators.base import JobOperator, dag_folder
+from airflow_zernel.operators.base import JobOperator, dag_folder, is_data
 
 if TYPE_CHECKING:
     from airflow.sdk import Context
+    from jinja2 import Environment
 
     from airflow_zernel.argument_types import Duration, FilePath, TargetArgument, Templated, Values, Words
     from airflow_zernel.core.backend import Backend
     from airflow_zernel.core.log import Log
+    from airflow_zernel.core.shipping.bundle import Member
     from airflow_zernel.core.spec import Spec
 
 
@@ -37,7 +40,8 @@ class ZernelTrainOperator(JobOperator):
         working directory. A relative path starts beside the DAG file.
     :param cwd: A working directory that is already on the nodes or in the image, in place of `code`.
     :param files: Files to write in the working directory of every node, such as `{"config.yaml": "text"}`.
-    :param setup: Shell lines to run on each node first. The job keeps the environment that they leave.
+    :param setup: Shell lines to run on each node first. What they set holds for the job, but for the working
+        directory.
     :param image: The container image, for Kubernetes and for hosts with `container`.
     :param env: Environment variables.
     :param secrets: Environment variables whose values are hidden in logs. Each is given as `"conn:CONN_ID/FIELD"`,
@@ -160,16 +164,26 @@ class ZernelTrainOperator(JobOperator):
         self.log_dir: Any = log_dir
         self.cleanup: Any = cleanup
 
-    def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
-        """Render each of `files` as text, even if it looks like JSON."""
-        if content is self.files and isinstance(content, dict):
+    def render_template(
+        self, content: Any, context: Context, jinja_env: Environment | None = None, seen_oids: set[int] | None = None
+    ) -> Any:
+        """Render each of `files` as text, even if it looks like JSON. Render the target's `pod_template` file too."""
+        if content is self.files and isinstance(content, dict) and not is_data(content, seen_oids):
             templates = {name: text for name, text in content.items() if isinstance(text, str) and "{{" in text}
             others = {name: text for name, text in content.items() if name not in templates}
-            rendered = {name: self._render_text(text, context) for name, text in templates.items()}
-            return {**super().render_template(others, context, *args, **kwargs), **rendered}
-        return super().render_template(content, context, *args, **kwargs)
+            texts = {name: self._render_text(text, context) for name, text in templates.items()}
+            return {**super().render_template(others, context, jinja_env, seen_oids), **texts}
+        rendered = super().render_template(content, context, jinja_env, seen_oids)
+        if content is self.target and isinstance(rendered, dict) and rendered.get("pod_template"):
+            from jinja2 import StrictUndefined
 
-    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Path]]:
+            from airflow_zernel.operators.worker.pod_template import with_rendered_file
+
+            render = functools.partial(self._render_text, context=context, undefined=StrictUndefined)
+            return with_rendered_file(rendered, dag_folder(self), render, self.log)
+        return rendered
+
+    def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Member]]:
         from airflow_zernel.operators.worker.code import collect_files
 
         return collect_files(self._spec(), self.code, dag_folder(self), scratch, log)
