@@ -1,0 +1,27 @@
+"""What is known of one checkpoint on a disk."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from pathlib import Path
+
+
+class Checkpoint(NamedTuple):
+    """One save. It may be only half written."""
+
+    source: Path  # its file or folder
+    path: Path  # what the script wants back, which for some frameworks is the folder above
+    layout: str  # a name for the log
+    written: int  # when its newest part was, in nanoseconds, by the file system's clock
+    step: int | None
+    check: Callable[[], bool]
+    is_file: bool = False
+
+    def is_whole(self) -> bool:
+        try:
+            return self.check()
+        except Exception:  # the readers of archives and pickles have many different errors for a damaged one
+            return False
