@@ -1,4 +1,4 @@
-"""Replace the placeholders `{checkpoint_dir}` and `{checkpoint}` with paths."""
+"""Replace the placeholders `{checkpoint_dir}` and `{checkpoint}` with paths, and `{checkpoint_step}` with a number."""
 
 from __future__ import annotations
 
@@ -12,6 +12,10 @@ STRETCH = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^'"\\]+""", re.DOTALL)
 
 def fill(text: str, values: dict[str, str]) -> str:
     return PLACEHOLDER.sub(lambda match: values[match[1]], text)
+
+
+def fill_step(text: str, step: int | None) -> str:
+    return re.sub(r"(?<!\$)\{checkpoint_step\}", str(step), text)
 
 
 def fill_shell_line(line: str, values: dict[str, str]) -> str:

@@ -28,6 +28,9 @@ class Plan:
     launcher: str = "direct"
     launcher_args: list[str] = field(default_factory=list)
     checkpoint_dir: str | None = None
+    checkpoint_pattern: list[str] = field(default_factory=list)
+    checkpoint_backups: bool = True
+    continues: dict[str, int] = field(default_factory=dict)  # jobs whose checkpoints are its own, from which generation
     resume: str = "auto"
     resume_args: list[str] = field(default_factory=list)
     checkpoint: str | None = None  # the last that an earlier generation reported, which for a URL is all that we know

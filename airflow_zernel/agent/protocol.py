@@ -63,6 +63,13 @@ class Exit(TypedDict):
     tail: list[str]
 
 
+class Moment(TypedDict):
+    """A point in a job's training."""
+
+    generation: int
+    seconds: float  # since that generation's ranks were launched
+
+
 class Status(TypedDict, total=False):
     """All that a node says about itself. `reporting/status.py` has the limits of its size and depth."""
 
@@ -83,6 +90,7 @@ class Status(TypedDict, total=False):
     checkpoint: str  # the newest whole one
     saved: float  # what `ran` was when it was saved; absent until this generation saves one
     resumed_from: str
+    kept_until: Moment  # the job's work after this was discarded at this start; absent if that is not known
     lease: str  # the name of the one that all nodes hold on one disk
     stacks: dict[str, str]  # by rank, after a stall; empty for a rank that did not answer
     unjoined: str  # the likely reason, if no rank had joined long after the launch

@@ -68,8 +68,8 @@ class Supervisor:
         self._link = PeerLink(plan, node, token, self._stop)
         self._progress = Progress(plan, self._stop, journal.warn, self.main_thread.call)
         folder = self._workspace.checkpoint_dir
-        self._directory = CheckpointDir(folder, node) if folder and not is_url(folder) else None
-        self._tracker = CheckpointTracker(plan, node, self._directory, journal.warn)
+        self._directory = CheckpointDir(folder, plan, node) if folder and not is_url(folder) else None
+        self._tracker = CheckpointTracker(plan, node, self._directory, journal, self._stop)
         self._lease = LeaseClaimer(plan, node, self, journal.say)
         self._ranks = Ranks(plan, node, journal, self._progress, self._tracker, self._stop, self.main_thread.call)
         self._kernel = KernelEvents(has_gpus=plan.gpus_per_node > 0)
@@ -155,7 +155,7 @@ class Supervisor:
         self._lease.take(self._directory, is_shared=is_shared)
         checkpoint = chooser.choose(shared=is_shared)
         self._workspace.resume_from(checkpoint)
-        self.do(lambda: self._tracker.prepare(checkpoint))
+        self.do(lambda: self._tracker.prepare(checkpoint, starts_over=chooser.starts_over))
         own = self._workspace.env
         if not (own.get("MASTER_PORT") or "0").strip().isdecimal():
             raise CannotStart(f"env or setup: MASTER_PORT should be a number (got {own['MASTER_PORT']!r}).")

@@ -23,6 +23,7 @@ from airflow_zernel.agent.stop_signal import CannotStart
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from airflow_zernel.agent.checkpoints.choice import Choice
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.script.setup import ShellState
 
@@ -42,7 +43,7 @@ class Workspace:
         self._folder = Path(plan.folder).absolute()
         self.directory = Path(plan.cwd).expanduser() if plan.cwd else self._folder / "work"
         self.checkpoint_dir = plan.checkpoint_dir and os.path.expanduser(plan.checkpoint_dir)
-        self._checkpoint: str | None = None
+        self._checkpoint: Choice | None = None
 
         python = os.path.expanduser(plan.python)
         path = [os.path.dirname(python), inherited.get("PATH", os.defpath)]
@@ -95,12 +96,12 @@ class Workspace:
             places = ", ".join(os.path.relpath(stub.parent, self._folder / "work") for stub in stubs)
             self._say(f"The code sets PYTHONPATH, so {importing.STUB_NAME} is added to these folders: {places}")
 
-    def resume_from(self, checkpoint: str | None) -> None:
+    def resume_from(self, checkpoint: Choice | None) -> None:
         """Fill in `{checkpoint}`, which is empty until node 0 has chosen one."""
         if not checkpoint:
             return
-        self._checkpoint = self.env["ZERNEL_RESUME_FROM"] = checkpoint
-        self.env.update({name: self._fill(text) for name, text in self._plan.env.items() if "{checkpoint}" in text})
+        self._checkpoint = checkpoint
+        self.env.update(self._resume_env(None))
         for file in self._write_files(only="{checkpoint}"):
             shebangs.convert(file)
 
@@ -151,13 +152,16 @@ class Workspace:
 
     def rank_command(self, program: list[str], rank: int | None) -> dict[str, Any]:
         """Return all that a shim needs. It goes over a socket, so that no launcher or shell can reinterpret it."""
-        args = [*self._plan.args, *(self._plan.resume_args if self._checkpoint else ())]
+        args = [*self._plan.args]
+        if self._checkpoint:
+            args += [placeholders.fill_step(word, self._checkpoint.step) for word in self._plan.resume_args]
         env = {
+            **(self._resume_env(rank) if self._checkpoint and self._checkpoint.rank_paths else {}),
             "PYTHONPATH": os.pathsep.join(filter(None, [ZIPAPP, self.env.get("PYTHONPATH")])),
             "ZERNEL_RESULT_FILE": str(self._result_file(rank)),
             **self._shell_env,
         }
-        args = [self._fill(arg) for arg in args]
+        args = [self._fill(arg, rank) for arg in args]
         return {"program": program, "args": args, "env": env, "is_command": bool(self._plan.command)}
 
     def result(self, rank: int | None) -> Any:
@@ -220,11 +224,16 @@ class Workspace:
                 written.append(file)
         return written
 
-    def _fill(self, text: str) -> str:
-        return placeholders.fill(text, self._paths())
+    def _resume_env(self, rank: int | None) -> dict[str, str]:
+        texts = {name: text for name, text in self._plan.env.items() if "{checkpoint}" in text}
+        return {name: self._fill(text, rank) for name, text in {**texts, "ZERNEL_RESUME_FROM": "{checkpoint}"}.items()}
 
-    def _paths(self) -> dict[str, str]:
-        return {"checkpoint_dir": self.checkpoint_dir or "", "checkpoint": self._checkpoint or ""}
+    def _fill(self, text: str, rank: int | None = None) -> str:
+        return placeholders.fill(text, self._paths(rank))
+
+    def _paths(self, rank: int | None = None) -> dict[str, str]:
+        checkpoint = self._checkpoint.path_for(rank) if self._checkpoint else ""
+        return {"checkpoint_dir": self.checkpoint_dir or "", "checkpoint": checkpoint}
 
     def _python(self) -> str:
         name = os.path.expanduser(self._plan.python)

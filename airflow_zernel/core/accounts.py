@@ -46,7 +46,9 @@ def restart_after(record: Record, snapshot: Snapshot, diagnosis: Diagnosis, now:
         host=diagnosis.host,
         step=snapshot.step,
         counted=diagnosis.cause != "preempted",
+        generation=record.generation,
         ran=snapshot.longest("ran"),
+        kept=snapshot.saved or 0,
         advanced=_has_advanced(record, snapshot),
         is_takeover=any(each.may_run for each in record.predecessors),
     )
@@ -54,7 +56,7 @@ def restart_after(record: Record, snapshot: Snapshot, diagnosis: Diagnosis, now:
 
 def next_generation(record: Record, snapshot: Snapshot, restart: Restart) -> Record:
     """All since the last checkpoint is lost: the steps to be done again, and the wait for the nodes to stop."""
-    kept = snapshot.saved or 0
+    kept = restart.kept
     spent = max(restart.at - record.phase_since if record.phase == "running" else 0, snapshot.longest("ran"))
     record = _avoid(_avoid_all(_settle(record, snapshot, restart.at, kept), snapshot.silent_machines), restart)
     return _unplaced(record).replace(
@@ -115,7 +117,7 @@ def _avoid_all(record: Record, machines: list[str]) -> Record:
 
 
 def _settle(record: Record, snapshot: Snapshot, now: float, trained: float) -> Record:
-    record = enter(record, record.phase, now)
+    record = _count_discarded(enter(record, record.phase, now), snapshot)
     metrics: dict[str, Any] = dict(record.metrics)
     for status in reversed(snapshot.statuses):
         metrics |= {name: _storable(value) for name, value in status.get("metrics", {}).items()}
@@ -125,6 +127,24 @@ def _settle(record: Record, snapshot: Snapshot, now: float, trained: float) -> R
         gpu_hours=record.gpu_hours + snapshot.longest("age") * record.spec.gpus / 3600,
         checkpoint=snapshot.checkpoint or record.checkpoint,
         metrics=metrics,
+    )
+
+
+def _count_discarded(record: Record, snapshot: Snapshot) -> Record:
+    """Only where a generation resumed from shows how much of the work before it was kept."""
+    until = next((status["kept_until"] for status in snapshot.statuses if "kept_until" in status), None)
+    if not until:
+        return record
+
+    def kept(restart: Restart) -> float:
+        if restart.generation == until["generation"]:
+            return min(until["seconds"], restart.ran)
+        return restart.kept if restart.generation < until["generation"] else 0
+
+    restarts = [each.replace(kept=kept(each)) if each.generation else each for each in record.restarts]
+    discarded = sum(each.kept for each in record.restarts) - sum(each.kept for each in restarts)
+    return record.replace(
+        restarts=restarts, seconds=_add(_add(record.seconds, "training", -discarded), "lost", discarded)
     )
 
 

@@ -13,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from airflow_zernel.agent.launchers import LAUNCHERS
 from airflow_zernel.core import defaults
+from airflow_zernel.core.checkpoint_arguments import CheckpointPattern, check_checkpoints
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.model import (
     Model,
@@ -160,6 +161,8 @@ class TrainArguments(_JobArguments):
     max_restarts: int | None = Field(default=None, ge=0)
     stop_on_nan: bool = defaults.STOP_ON_NAN
     checkpoint_dir: PathOrUrl | None = None
+    checkpoint_pattern: CheckpointPattern = Field(default_factory=list)
+    checkpoint_backups: bool = defaults.CHECKPOINT_BACKUPS
     resume_args: Words = Field(default_factory=list)
     resume: Resume = defaults.RESUME
     metric_patterns: dict[str, Annotated[str, AfterValidator(_with_one_group)]] = Field(default_factory=dict)
@@ -193,6 +196,8 @@ class TrainArguments(_JobArguments):
             no_retry_on=self.no_retry_on,
             stop_on_nan=self.stop_on_nan,
             checkpoint_dir=self.checkpoint_dir,
+            checkpoint_pattern=self.checkpoint_pattern,
+            checkpoint_backups=self.checkpoint_backups,
             resume_args=self.resume_args,
             resume=self.resume,
             metric_patterns=self.metric_patterns,
@@ -203,7 +208,7 @@ class TrainArguments(_JobArguments):
         _check_together(spec)
         _check_lengths(spec)
         _check_launcher(spec)
-        _check_checkpoints(spec)
+        check_checkpoints(spec)
         return spec
 
     @model_validator(mode="before")
@@ -251,15 +256,3 @@ def _check_launcher(spec: Spec) -> None:
         raise BadSpec(f"launcher: should be one of auto, {', '.join(LAUNCHERS)} (got {spec.launcher!r}).")
     if problem := LAUNCHERS[spec.launcher_name].check_arguments(spec.launcher_args):
         raise BadSpec(f"launcher_args: {problem}")
-
-
-def _check_checkpoints(spec: Spec) -> None:
-    if spec.checkpoint_dir:
-        return
-    texts = [*spec.args, *(spec.command or ()), *spec.env.values(), *spec.files.values()]
-    if any(re.search(r"(?<!\$)\{checkpoint_dir\}", text) for text in texts):
-        raise BadSpec("checkpoint_dir: set it, since args, env or files use {checkpoint_dir}.")
-    if spec.resume_args:
-        raise BadSpec("resume_args: set checkpoint_dir too, or there is never a checkpoint to resume from.")
-    if spec.resume == "always":
-        raise BadSpec("resume: set checkpoint_dir too, or there is never a checkpoint to resume from.")

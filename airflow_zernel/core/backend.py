@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 from airflow_zernel.core.errors import UnreadableRecord
 from airflow_zernel.core.facts import Found, Lines, Snapshot
+from airflow_zernel.core.identity import Task
 from airflow_zernel.core.log import Log
 from airflow_zernel.core.record import Record
 from airflow_zernel.core.shipping.bundle import Bundle
@@ -27,8 +28,11 @@ class RecordStore(Protocol):
     async def write(self, record: Record) -> Record:
         """Store it and return it with its new revision. `Conflict`: the stored revision is not `record.revision`."""
 
-    async def list(self, deployment: str) -> Sequence[Record | UnreadableRecord]:
-        """Return a deployment's records. One that cannot be read is returned as its error, and hides no other."""
+    async def list(self, deployment: str, like: Task | None = None) -> Sequence[Record | UnreadableRecord]:
+        """Return a deployment's records. One that cannot be read is returned as its error, and hides no other.
+
+        With `like`, those that are not of some run of that task may be left out.
+        """
 
     async def delete(self, record: Record) -> None:
         """Delete the record, unless it has changed since it was read."""

@@ -13,6 +13,7 @@ QUEUE_TIMEOUT: Final = timedelta(hours=24)
 START_TIMEOUT: Final = timedelta(minutes=30)
 STOP_GRACE: Final = 60
 RESTARTS_WITH_CHECKPOINTS: Final = 3
+CHECKPOINT_BACKUPS: Final = True
 NO_RETRY_ON: Final = ("bad_spec",)
 STOP_ON_NAN: Final = False
 RESUME: Final = "auto"

@@ -73,7 +73,9 @@ class Restart(Model):
     host: str | None = None
     step: int | None = None  # the last that the ended generation reached
     counted: bool = True  # against `max_restarts`
+    generation: int = 0
     ran: float = 0  # seconds for which its ranks ran
+    kept: float = 0  # those of them that count as training
     advanced: bool = True  # it got further than those before it
     is_takeover: bool = False  # its nodes may still be running, and only their lease holds them back
 
@@ -149,6 +151,7 @@ class Record(Model):
     seconds: Durations = Durations()
     ran: float = 0  # seconds for which ranks ran, against `run_timeout`
     gpu_hours: float = 0
+    continues: dict[str, int] = Field(default_factory=dict)  # see `lineage.py`
     checkpoint: str | None = None  # the newest that is known. A URL can be learnt of in no other way.
     metrics: dict[str, Any] = Field(default_factory=dict)  # the last generation may have nothing left to do
     verdict: Verdict | None = None
@@ -271,6 +274,9 @@ class Record(Model):
             gpus_per_node=spec.gpus_per_node,
             launcher_args=spec.launcher_args,
             checkpoint_dir=spec.checkpoint_dir,
+            checkpoint_pattern=spec.checkpoint_pattern,
+            checkpoint_backups=spec.checkpoint_backups,
+            continues=self.continues or {self.slot: self.first_generation},
             resume=spec.resume,
             resume_args=spec.resume_args,
             metric_patterns=spec.metric_patterns,

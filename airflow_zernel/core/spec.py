@@ -108,6 +108,8 @@ class Spec(Model):
     no_retry_on: list[Cause] = Field(default=list(defaults.NO_RETRY_ON))
     stop_on_nan: bool = defaults.STOP_ON_NAN
     checkpoint_dir: str | None = None
+    checkpoint_pattern: list[str] = Field(default_factory=list)
+    checkpoint_backups: bool = defaults.CHECKPOINT_BACKUPS
     resume_args: list[str] = Field(default_factory=list)
     resume: Resume = defaults.RESUME
     metric_patterns: dict[str, str] = Field(default_factory=dict)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from airflow_zernel.core import lineage
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import retry_until_reachable
 from airflow_zernel.core.claim import claim
@@ -116,6 +117,10 @@ class _Submission:
         record = draft.after(previous).replace(
             revision=revision, generation=generation, first_generation=generation, phase_since=time.time()
         )
+        if lineage.is_needed(record):
+            listed = await self._ask(lambda: backend.records.list(draft.task.deployment, like=draft.task))
+            others = [each for each in listed if isinstance(each, Record)]
+            record = record.replace(continues=lineage.continued(record, previous, others))
         self._adopted_from = None
         job = Job(backend, await self._ask(lambda: backend.records.write(record)), self._log, self._timeout)
 

@@ -66,8 +66,12 @@ class ZernelTrainOperator(JobOperator):
     :param no_retry_on: The causes of failure that skip Airflow's retries, such as `"user_error"`.
     :param stop_on_nan: Fail the job as `diverged` when its loss is no longer a finite number.
     :param checkpoint_dir: Where the script saves checkpoints: a path on the nodes, or a URL.
+    :param checkpoint_pattern: What a checkpoint is called below `checkpoint_dir`, if its layout is not a known one:
+        `"model_{step}.ubj"`. It takes `{step}`, `{rank}` and `*`. A list is a set whose files must all be there, and
+        its first item is `{checkpoint}`.
+    :param checkpoint_backups: Keep a copy of a checkpoint file that the script overwrites in place.
     :param resume_args: Arguments that are added only when there is a complete checkpoint, such as `["--resume",
-        "{checkpoint}"]`.
+        "{checkpoint}"]`. `{checkpoint_step}` is its step.
     :param resume: `auto` continues from the checkpoints of this task's own unfinished training. `always` takes the
         newest in `checkpoint_dir`, and `never` takes none, even after a restart.
     :param metric_patterns: Regular expressions that read metrics from the output, such as `{"loss": "loss ([0-9.]+)"}`.
@@ -80,7 +84,8 @@ class ZernelTrainOperator(JobOperator):
         "script", "module", "command", "args", "cwd", "files", "setup", "image", "env", "secrets",
         "nodes", "gpus_per_node", "procs_per_node", "launcher", "launcher_args",
         "wait_for_completion", "queue_timeout", "start_timeout", "run_timeout", "stall_timeout", "stop_grace",
-        "max_restarts", "no_retry_on", "stop_on_nan", "checkpoint_dir", "resume_args", "resume", "metric_patterns",
+        "max_restarts", "no_retry_on", "stop_on_nan", "metric_patterns",
+        "checkpoint_dir", "checkpoint_pattern", "checkpoint_backups", "resume_args", "resume",
         "log_nodes", "log_dir", "cleanup", "code", "target",
     )  # fmt: skip
     template_fields_renderers = {"setup": "bash", "env": "json", "files": "json", "target": "json"}  # noqa: RUF012
@@ -117,6 +122,8 @@ class ZernelTrainOperator(JobOperator):
         no_retry_on: Collection[str] | Templated = defaults.NO_RETRY_ON,
         stop_on_nan: bool | Templated = defaults.STOP_ON_NAN,
         checkpoint_dir: FilePath | None = None,
+        checkpoint_pattern: str | Sequence[str] | Templated | None = None,
+        checkpoint_backups: bool | Templated = defaults.CHECKPOINT_BACKUPS,
         resume_args: Words | None = None,
         resume: Literal["auto", "always", "never"] | Templated = defaults.RESUME,
         metric_patterns: Values | None = None,
@@ -157,6 +164,8 @@ class ZernelTrainOperator(JobOperator):
         self.no_retry_on: Any = no_retry_on
         self.stop_on_nan: Any = stop_on_nan
         self.checkpoint_dir: Any = checkpoint_dir
+        self.checkpoint_pattern: Any = checkpoint_pattern
+        self.checkpoint_backups: Any = checkpoint_backups
         self.resume_args: Any = resume_args
         self.resume: Any = resume
         self.metric_patterns: Any = metric_patterns
@@ -223,6 +232,8 @@ class ZernelTrainOperator(JobOperator):
                 no_retry_on=self.no_retry_on,
                 stop_on_nan=self.stop_on_nan,
                 checkpoint_dir=self.checkpoint_dir,
+                checkpoint_pattern=self.checkpoint_pattern,
+                checkpoint_backups=self.checkpoint_backups,
                 resume_args=self.resume_args,
                 resume=self.resume,
                 metric_patterns=self.metric_patterns,

@@ -169,7 +169,7 @@ class _ClusterRecords:
             return record.replace(revision=revision)
         raise Conflict(f"The record of {record.slot} has changed.")
 
-    async def list(self, deployment):
+    async def list(self, deployment, like=None):
         records = await self._target.request(self._target.api, lambda: [*map(self.stored, self._texts)])
         return [each for each in records if isinstance(each, UnreadableRecord) or each.task.deployment == deployment]
 

@@ -19,6 +19,9 @@ class Checkpoint(NamedTuple):
     step: int | None
     check: Callable[[], bool]
     is_file: bool = False
+    unproven: Callable[[], list[Path]] = list  # its files, if they alone cannot show that the save was finished
+    rank_paths: dict[int, str] | None = None  # in place of `path`, where each rank has a file of its own
+    is_backup: bool = False  # the file is half overwritten, and `written` is that of its whole backup
 
     def is_whole(self) -> bool:
         try:

@@ -10,13 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from airflow_zernel.agent import threads
+from airflow_zernel.agent.checkpoints import advice, names, series
+from airflow_zernel.agent.checkpoints.candidates import Ambiguous, find_whole
+from airflow_zernel.agent.checkpoints.choice import Choice, fingerprint
 from airflow_zernel.agent.checkpoints.declarations import is_url
-from airflow_zernel.agent.checkpoints.directory import fingerprint
 from airflow_zernel.agent.stop_signal import CannotStart
 
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from airflow_zernel.agent.checkpoints.checkpoint import Checkpoint
     from airflow_zernel.agent.checkpoints.directory import CheckpointDir
     from airflow_zernel.agent.plan import Plan
 
@@ -48,32 +51,40 @@ class CheckpointChooser:
     ) -> None:
         self._plan, self._node, self._directory, self._coordinator = plan, node, directory, coordinator
         self._say = say if node == 0 else lambda text: None
+        self.starts_over = False  # for certain. A script may find a checkpoint that we do not know.
 
     def prepare(self) -> bool:
         """Make the folder, and return whether it is the same one on every node."""
         return self._directory is not None and self._prepare(self._directory)
 
-    def choose(self, *, shared: bool) -> str | None:
+    def choose(self, *, shared: bool) -> Choice | None:
         plan, directory = self._plan, self._directory
+        chosen, why = (
+            None,
+            "the script has declared no checkpoint" if plan.checkpoint_dir else "checkpoint_dir is not set",
+        )
+        self.starts_over = True
         if plan.resume == "never":
-            chosen, why = None, 'resume is "never"'
+            why = 'resume is "never"'
         elif plan.checkpoint_dir and plan.checkpoint and is_url(plan.checkpoint):
-            chosen, why = plan.checkpoint, ""
+            chosen = Choice(plan.checkpoint, names.read(plan.checkpoint.rstrip("/").split("/", 3)[-1]).step)
         elif directory:
             chosen, why = self._choose_from(directory, shared), f"there is no whole checkpoint in {directory.folder}"
-        else:
-            chosen, why = (
-                None,
-                "the script has declared no checkpoint" if plan.checkpoint_dir else "checkpoint_dir is not set",
-            )
+        if chosen and chosen.step is None and any("{checkpoint_step}" in word for word in plan.resume_args):
+            raise CannotStart(advice.no_step(chosen.path))
         if chosen and self._script_gets_checkpoint:
-            self._say(f"Resuming from {chosen}.")
+            self._say(f"Resuming from {chosen.path}.")
         elif chosen:
-            self._say(f"ZERNEL_RESUME_FROM is {chosen}. There are no resume_args, so the script must load it itself.")
+            self._say(
+                f"ZERNEL_RESUME_FROM is {chosen.path}. There are no resume_args, so the script must load it itself."
+            )
+        elif not self.starts_over:
+            self._say("No checkpoint is chosen. The script starts over, unless it finds one itself.")
         elif plan.restart:
             self._say(f"WARNING: starting over from the beginning: {why}.")
         elif plan.checkpoint_dir:
             self._say(f"Starting from the beginning: {why}.")
+        self.starts_over &= not chosen
         return chosen
 
     @property
@@ -93,47 +104,58 @@ class CheckpointChooser:
             if leads:  # the disk may hang, and a probe that stays does no harm
                 wait([threads.submit(probe.unlink)], 1)
         if not all(seen):
+            directory.ranks = range(
+                self._node * self._plan.procs_per_node, (self._node + 1) * self._plan.procs_per_node
+            )
             self._say(
                 f"WARNING: checkpoint_dir is not on a shared disk: node {seen.index(False)} does not see node 0's "
                 f"{directory.folder}. A restart can resume only if every node saves the same checkpoint."
             )
         return all(seen)
 
-    def _choose_from(self, directory: CheckpointDir, shared: bool) -> str | None:
+    def _choose_from(self, directory: CheckpointDir, shared: bool) -> Choice | None:
+        do, agree = self._coordinator.do, self._coordinator.agree
         if shared:
-            paths = self._coordinator.do(lambda: self._find_whole(directory, 1)) if self._node == 0 else []
-            paths = self._coordinator.agree("candidates", paths)[0]
-            own = self._coordinator.do(lambda: {path: "" for path in paths if _appears(Path(path))})
+            found = do(lambda: self._find_whole(directory, 1)) if self._node == 0 else []
+            choices = [
+                Choice(*each) for each in agree("candidates", [self._choice(directory, each) for each in found])[0]
+            ]
+            own = do(lambda: {choice.path: choice for choice in choices if _appears(Path(choice.path))})
         else:
-            paths = self._coordinator.do(lambda: self._find_whole(directory, CANDIDATES))
-            own = self._coordinator.do(lambda: {path: fingerprint(Path(path)) for path in paths})
-        held = self._coordinator.agree("held", [own, bool(own and self._coordinator.do(directory.declarations))])
-        offers: list[dict[str, str]] = [offer for offer, _ in held]
-        for path, content in offers[0].items():
-            if all(offer.get(path) == content for offer in offers):
-                return path
+            found = do(lambda: self._find_whole(directory, CANDIDATES))
+            own = do(lambda: {fingerprint(each): self._choice(directory, each) for each in found})
+        held = agree("held", [own, bool(own and do(directory.declared.all))])
+        offers: list[dict[str, Any]] = [offer for offer, _ in held]
+        for key in offers[0]:
+            if all(key in offer for offer in offers):
+                return own[key]
         if any(offers):
-            self._report_mismatch(
-                next(path for offer in offers for path in offer), declared=any(each for _, each in held)
-            )
+            path = next(Choice(*each).path for offer in offers for each in offer.values())
+            self._report_mismatch(path, declared=any(each for _, each in held))
         return None
 
-    def _find_whole(self, directory: CheckpointDir, count: int) -> list[str]:
-        since = directory.finished_at() if self._plan.resume == "auto" else 0
-        whole: list[str] = []
-        for checkpoint in directory.checkpoints(since):
-            if not checkpoint.is_whole():
-                if not directory.backups.has(checkpoint.path):
-                    self._say(f"WARNING: skipping {checkpoint.path}, which is only half written.")
-                    continue
-                directory.backups.restore(checkpoint.path)
-                self._say(f"WARNING: {checkpoint.path} was only half overwritten. Its backup has been restored.")
-            whole.append(str(checkpoint.path))
-            if len(whole) == count:
-                break
-        if since and not whole:
-            self._say('Ignoring the checkpoints of an earlier run that succeeded. To use them, set resume="always".')
-        return whole
+    def _find_whole(self, directory: CheckpointDir, count: int) -> list[Checkpoint]:
+        try:
+            return find_whole(directory, self._plan, count, self._say)
+        except Ambiguous as error:
+            if error.has_trained and self._script_gets_checkpoint:
+                raise CannotStart(f'checkpoint_dir: {error} To start over instead, set resume="never".') from None
+            self._say(f"WARNING: {error}")
+            self.starts_over = self._script_gets_checkpoint
+            return []
+
+    def _choice(self, directory: CheckpointDir, checkpoint: Checkpoint) -> Choice:
+        start = directory.starts.start_at(checkpoint.written)
+        is_own = start and start.job == self._plan.job
+        return Choice(
+            path=str(checkpoint.path),
+            step=series.step_of(checkpoint, directory.folder),
+            rank_paths=(checkpoint.rank_paths and {str(rank): path for rank, path in checkpoint.rank_paths.items()})
+            or None,
+            saved_at=(start.generation, round((checkpoint.written - start.began) / 1e9, 3))
+            if start and is_own
+            else None,
+        )
 
     def _report_mismatch(self, path: str, *, declared: bool) -> None:
         """A script that is not told where to resume from may look for itself, and each node would find another."""

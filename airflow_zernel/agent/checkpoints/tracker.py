@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import threading
 import time
 from collections import deque
 from typing import TYPE_CHECKING
 
 from airflow_zernel.agent import threads
+from airflow_zernel.agent.checkpoints import series, starts
+from airflow_zernel.agent.checkpoints.announcer import Announcer
 from airflow_zernel.agent.checkpoints.declarations import is_url
-from airflow_zernel.agent.checkpoints.directory import KEPT_DECLARATIONS
+from airflow_zernel.agent.checkpoints.declared import KEPT_DECLARATIONS
+from airflow_zernel.agent.checkpoints.finishing import FinishWatcher
+from airflow_zernel.agent.checkpoints.keeper import BackupKeeper
+from airflow_zernel.agent.checkpoints.survey import Survey
 
 if TYPE_CHECKING:
     from collections.abc import Iterator
     from pathlib import Path
 
+    from airflow_zernel.agent.checkpoints.checkpoint import Checkpoint
+    from airflow_zernel.agent.checkpoints.choice import Choice
     from airflow_zernel.agent.checkpoints.declarations import Declaration
     from airflow_zernel.agent.checkpoints.directory import CheckpointDir
-    from airflow_zernel.agent.checkpoints.layouts import Checkpoint
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.protocol import Status
-    from airflow_zernel.agent.reporting.warner import Warner
+    from airflow_zernel.agent.reporting.journal import Journal
+    from airflow_zernel.agent.stop_signal import StopSignal
 
 MIN_PAUSE = 1.0
 PAUSE_FACTOR = 20  # a large or slow folder is searched less often
-MAX_DELETED_REMEMBERED = 1000  # a checkpoint that is being replaced is missing for a moment, so it is not forgotten
-# A file with such a name is followed by another file, and is not overwritten.
-NUMBERED = re.compile(r"(?i)(^|[\W_]|step|epoch|iter)\d+(?![a-z\d])")
 
 
 class CheckpointTracker:
-    """Knows the newest whole checkpoint. Every node notes what its ranks declare, and node 0 searches the folder."""
+    """Knows the newest whole checkpoint. Every node notes what its ranks declare, and node 0 reports on the folder."""
 
-    def __init__(self, plan: Plan, node: int, directory: CheckpointDir | None, warn: Warner) -> None:
-        self._plan, self._node, self._directory, self._warn = plan, node, directory, warn
+    def __init__(
+        self, plan: Plan, node: int, directory: CheckpointDir | None, journal: Journal, stop: StopSignal
+    ) -> None:
+        self._plan, self._node, self._directory, self._warn, self._stop = plan, node, directory, journal.warn, stop
+        self._announcer = directory and Announcer(plan, directory, journal.warn, journal.say)
+        self._keeper = BackupKeeper(directory, journal.warn) if directory and plan.checkpoint_backups else None
+        self._finishes = FinishWatcher(plan)
         self._status: Status = {}
         self._unsaved: deque[Declaration] = deque(maxlen=KEPT_DECLARATIONS)
         self._succeeded: bool | None = None  # set when the job has ended
@@ -43,30 +51,30 @@ class CheckpointTracker:
         self._thread: threading.Thread | None = None
         self._launched_at = 0.0
         self._has_declared = False
-        self._written: dict[Path, int] = {}  # the version of each checkpoint that was last dealt with
-        self._inodes: dict[Path, int] = {}
-        self._needs_backup: Path | None = None  # a file that may be overwritten, and has no fresh backup yet
+        self._newest: tuple[Path, int] | None = None  # the last whole save that was dealt with, and its time
 
     def status(self) -> Status:
         return self._status
 
-    def prepare(self, resumed_from: str | None) -> None:
-        """Note what is in the folder before the ranks start, so that it is not taken for their work."""
-        if resumed_from:
-            self._status = {"checkpoint": resumed_from, "resumed_from": resumed_from}
-        if not self._directory or self._node:
+    def prepare(self, resumed: Choice | None, *, starts_over: bool) -> None:
+        """Call it just before the launch. What is in the folder until then is not taken for the ranks' work."""
+        if resumed:
+            self._status = {"checkpoint": resumed.path, "resumed_from": resumed.path}
+        if saved_at := (0, 0.0) if starts_over else resumed and resumed.saved_at:
+            self._status["kept_until"] = {"generation": saved_at[0], "seconds": saved_at[1]}
+        if not (directory := self._directory):
             return
-        found = self._directory.checkpoints()
-        with contextlib.suppress(OSError):  # `_follow` warns of a folder that it cannot work with
-            self._directory.backups.drop_all_but(checkpoint.path for checkpoint in found)
-        for checkpoint in found:
-            if self._may_be_overwritten(checkpoint) and str(checkpoint.path) == resumed_from:
-                self._needs_backup = checkpoint.path
+        if self._node == 0:
+            with contextlib.suppress(OSError):  # `_follow` warns of a folder that it cannot work with
+                self._take_over_backups(directory, resumed)
+        with self._warning_on_error():
+            directory.starts.begin()
 
     def start(self) -> None:
         self._launched_at = time.monotonic()
         if self._directory:
             self._thread = threads.start("following checkpoints", self._follow, self._directory)
+            threads.start("noting that the job runs", self._renew, self._directory)
 
     def add_declaration(self, declaration: Declaration) -> None:
         path = declaration["path"]
@@ -91,6 +99,22 @@ class CheckpointTracker:
             text = f"checkpoint_dir did not respond for {timeout:g} s, so the reported checkpoint may be an older one."
             self._warn.once("last search", text)
 
+    def _take_over_backups(self, directory: CheckpointDir, resumed: Choice | None) -> None:
+        survey = Survey(directory, self._plan)
+        own = [each for each in survey.everything if survey.writer_of(each) in ("own", "nobody")]
+        others = (each.source for each in survey.everything if each not in own)
+        directory.backups.take_over((each.source for each in own if self._keeper), others)
+        for checkpoint in survey.everything:
+            if self._keeper and resumed and str(checkpoint.source) == resumed.path:
+                return self._keeper.note(checkpoint)
+        return None
+
+    def _renew(self, directory: CheckpointDir) -> None:
+        while self._succeeded is None:
+            time.sleep(starts.RENEW_SECONDS)
+            with contextlib.suppress(OSError):
+                directory.starts.renew()
+
     def _follow(self, directory: CheckpointDir) -> None:
         search_at = 0.0
         while True:
@@ -99,84 +123,80 @@ class CheckpointTracker:
             succeeded = self._succeeded
             while self._unsaved:
                 with self._warning_on_error():
-                    directory.declare(self._unsaved.popleft())
+                    directory.declared.add(self._unsaved.popleft())
+            if succeeded is not None:
+                return self._finish(directory, succeeded=succeeded)
             with self._warning_on_error():
-                if succeeded is not None:
-                    self._finish(directory, succeeded=succeeded)
-                    return
                 if (began := time.monotonic()) >= search_at:
                     search_at = began + MIN_PAUSE
-                    newest = self._search(directory)
+                    self._search(directory)
                     search_at = max(search_at, began + PAUSE_FACTOR * (time.monotonic() - began))
-                    if newest and self._may_be_overwritten(newest):
-                        self._needs_backup = newest.path
-                    elif newest:
-                        directory.backups.drop(newest.path)
-                self._back_up(directory)
-            if succeeded is not None:
-                return
+                if self._keeper:  # a declaration, or the job's end, interrupts the copy
+                    self._keeper.work(may_continue=lambda: not self._has_news.is_set())
 
     @contextlib.contextmanager
     def _warning_on_error(self) -> Iterator[None]:
         with self._warn.on_error("following checkpoints"):
             try:
                 yield
+            except FileNotFoundError:  # the script is deleting old ones
+                pass
             except OSError as error:
                 text = f"cannot keep notes in checkpoint_dir, so a restart may choose the wrong checkpoint: {error}"
                 self._warn.once("notes", text)
 
     def _finish(self, directory: CheckpointDir, *, succeeded: bool) -> None:
-        self._search(directory)
-        if not succeeded:
-            return
-        if not directory.is_empty():
-            directory.mark_finished()  # on every node, since each may have a disk of its own
-        elif self._node == 0 and not is_url(self._status.get("checkpoint", "")):
-            self._warn.once(
-                "empty",
-                f"the job succeeded, but left checkpoint_dir ({directory.folder}) empty. If it saved a model in its "
-                'working directory, the clean-up deletes it. Tell the script where to save, with "{checkpoint_dir}" '
-                "in args.",
-            )
+        with self._warning_on_error():
+            self._search(directory)
+        with self._warning_on_error():
+            if succeeded and not directory.is_empty():
+                directory.mark_finished()  # on every node, since each may have a disk of its own
+                directory.backups.clear()
+            elif succeeded and self._node == 0 and not is_url(self._status.get("checkpoint", "")):
+                self._warn.once(
+                    "empty",
+                    f"the job succeeded, but left checkpoint_dir ({directory.folder}) empty. Tell the script where "
+                    'to save, with "{checkpoint_dir}" in args.',
+                )
+        with self._warning_on_error():
+            directory.starts.end(succeeded=succeeded)
 
-    def _search(self, directory: CheckpointDir) -> Checkpoint | None:
-        """Return the newest whole checkpoint, if it is new."""
-        found = directory.checkpoints() if self._node == 0 else []
-        if len(self._written) > len(found) + MAX_DELETED_REMEMBERED:
-            for path in self._written.keys() - {checkpoint.path for checkpoint in found}:
-                del self._written[path]
-                self._inodes.pop(path, None)
-        for checkpoint in found:
-            if self._written.get(checkpoint.path) == checkpoint.written:
-                if str(checkpoint.path) == self._status.get("checkpoint"):
-                    break
-            elif checkpoint.is_whole():
-                if not self._has_declared:
-                    self._set_newest(str(checkpoint.path))
-                return checkpoint
+    def _search(self, directory: CheckpointDir) -> None:
+        has_own_disk = len(directory.ranks) < self._plan.nodes * self._plan.procs_per_node
+        if self._node and not (has_own_disk and self._plan.checkpoint_pattern):
+            return
+        survey = Survey(directory, self._plan, is_final=bool(self._succeeded))
+        saved = survey.of_this_start()
+        newest = self._newest_whole(directory, saved.chosen)
+        if self._node or not self._announcer:
+            return
+        if newest and self._newest != (newest.source, newest.written):
+            self._newest = newest.source, newest.written
+            self._announcer.recognised(str(newest.path), newest.layout, series.step_of(newest, directory.folder))
+            if not self._has_declared:
+                self._set_newest(str(newest.path))
+            if self._keeper:
+                self._keeper.note(newest)
+        since = newest.written if newest else directory.starts.began
+        is_in_doubt = any(each.written > since and survey.writer_of(each) == "shared" for each in survey.everything)
+        if (saved.rivals or is_in_doubt) and not self._has_declared:
+            self._set_newest(None)
+        self._announcer.review(survey, saved, is_last=self._succeeded is not None)
+
+    def _newest_whole(self, directory: CheckpointDir, saves: list[Checkpoint]) -> Checkpoint | None:
+        for index, each in enumerate(saves):
+            if self._newest == (each.source, each.written) or each.is_whole():
+                return each
+            if index == 0 and each.unproven() and (save := self._finishes.finished(each)) and not self._stop.ending:
+                directory.starts.note_finished(save)
+                if each.is_whole():
+                    return each
         return None
 
-    def _may_be_overwritten(self, checkpoint: Checkpoint) -> bool:
-        """Judge by how it replaced its last version, or by its name if it is new. Remember it for the next time."""
-        path, earlier = checkpoint.path, self._inodes.get(checkpoint.path)
-        self._written[path] = checkpoint.written
-        if not path.is_file():
-            return False
-        self._inodes[path] = path.stat().st_ino
-        return not NUMBERED.search(path.name) if earlier is None else earlier == self._inodes[path]
-
-    def _back_up(self, directory: CheckpointDir) -> None:
-        """A declaration, or the job's end, interrupts the copy."""
-        file = self._needs_backup
-        try:
-            if file and not directory.backups.make(file, may_continue=lambda: not self._has_news.is_set()):
-                return
-        except FileNotFoundError:  # the script has deleted it
-            pass
-        except OSError as error:
-            text = f"cannot back up {file}, so it is lost if the job fails while it overwrites the file: {error}"
-            self._warn.once("backup", text)
-        self._needs_backup = None
-
-    def _set_newest(self, path: str) -> None:
-        self._status = {**self._status, "checkpoint": path, "saved": round(time.monotonic() - self._launched_at, 3)}
+    def _set_newest(self, path: str | None) -> None:
+        status: Status = {**self._status}
+        if path:
+            status.update({"checkpoint": path, "saved": round(time.monotonic() - self._launched_at, 3)})
+        else:
+            status.pop("checkpoint", None)
+        self._status = status

@@ -79,17 +79,17 @@ class Records:
         copy = self.read(slot)
         return copy and {**copy, "record": copy["record"] and "..."}
 
-    def all(self) -> list[Copy]:
+    def all(self, prefix: str = "") -> list[Copy]:
         copies: list[Copy | None] = []
-        for path in self.folder.glob("*.json"):
+        for path in self.folder.glob(f"{prefix}*.json"):
             with contextlib.suppress(OSError):  # a file that cannot be read must not hide the others
                 copies.append(self.read(path.stem))
         return [copy for copy in copies if copy]
 
-    def listed(self, deployment: str) -> list[Copy]:
+    def listed(self, deployment: str, prefix: str = "") -> list[Copy]:
         """Like `all`, but with an empty copy for each damaged file, which may be any deployment's."""
-        sound = self.all()
-        damaged = {path.stem for path in self.folder.glob("*.json")} - {copy["slot"] for copy in sound}
+        sound = self.all(prefix)
+        damaged = {path.stem for path in self.folder.glob(f"{prefix}*.json")} - {copy["slot"] for copy in sound}
         empty = [
             Copy(slot=slot, deployment=deployment, count=0, writer="", startable=None, code=None, expires=0, record="")
             for slot in damaged

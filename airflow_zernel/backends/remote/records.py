@@ -20,6 +20,7 @@ from airflow_zernel.agent.serve.records import Copy, revision
 from airflow_zernel.backends.remote.pool import Answers, Pool, at_once
 from airflow_zernel.core.decide import order_stop
 from airflow_zernel.core.errors import Conflict, Unreachable, UnreadableRecord
+from airflow_zernel.core.identity import Task
 from airflow_zernel.core.record import RETENTION, Record
 from airflow_zernel.core.stored import dump_record, load_record
 
@@ -41,8 +42,9 @@ class ReplicatedRecordStore:
             raise record
         return record
 
-    async def list(self, deployment: str) -> Sequence[Record | UnreadableRecord]:
-        answers = await self._pool.ask_all(self._pool.names, "records.all", deployment=deployment)
+    async def list(self, deployment: str, like: Task | None = None) -> Sequence[Record | UnreadableRecord]:
+        prefix = like.slot.rpartition("-")[0] if like else ""
+        answers = await self._pool.ask_all(self._pool.names, "records.all", deployment=deployment, prefix=prefix)
         if not answers.given:
             raise answers.error()
         by_slot: dict[str, list[Copy]] = {}

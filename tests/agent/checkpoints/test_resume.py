@@ -1,46 +1,12 @@
 """Where restarts, retries and clears continue from."""
 
 import re
-import textwrap
 
 import psutil
 import pytest
 
+from tests.agent.checkpoints.scripts import beginnings
 from tests.support.sites import SSH, on
-
-PRELUDE = """
-    import glob, os, signal, sys, time, zipfile
-    from airflow_zernel import training
-
-    folder, restart = os.environ["ZERNEL_CHECKPOINT_DIR"], int(os.environ["ZERNEL_RESTART"])
-    leads = os.environ["RANK"] == "0"
-    print("from", os.path.basename(training.resume_from() or "scratch"), sys.argv[1:] and "as told" or "untold")
-
-    def save(name, step=0):  # in the layout of torch.save
-        with zipfile.ZipFile(f"{folder}/{name}", "w") as archive:
-            archive.writestr(zipfile.ZipInfo("a/data.pkl"), b"N.")  # undated, so equal on every node
-            archive.writestr(zipfile.ZipInfo("a/step"), str(step))
-
-    def backups():
-        return glob.glob(f"{folder}/.zernel/spares/*")
-
-    def break_down():
-        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
-    """
-
-
-@pytest.fixture
-def start(runner, site, tmp_path):
-    def start(source, **arguments):
-        defaults = {"checkpoint_dir": str(tmp_path / "ckpt"), "resume_args": ["--resume", "{checkpoint}"]}
-        source = textwrap.dedent(PRELUDE) + textwrap.dedent(source)
-        return runner.start(source, launcher="direct", **{**defaults, **site.arguments(), **arguments})
-
-    return start
-
-
-def beginnings(task):
-    return re.findall(r"^\[rank \d\] from (.*)", task.wait().log, re.MULTILINE)
 
 
 def test_a_restart_gives_every_rank_the_newest_whole_checkpoint(start, tmp_path):
@@ -61,45 +27,6 @@ def test_a_restart_gives_every_rank_the_newest_whole_checkpoint(start, tmp_path)
     assert (value["restarts"], value["checkpoint"], value["metrics"]) == (1, f"{tmp_path}/ckpt/2.pt", {"accuracy": 0.5})
 
 
-@pytest.mark.parametrize(
-    ("name", "saves"), [("resnet50.pt", 1), ("run-1.pt", 10**6)], ids=["for the first time", "in spite of its name"]
-)
-def test_a_file_that_was_being_overwritten_is_put_back(start, tmp_path, name, saves):
-    source = f"""
-        if restart:
-            assert int(zipfile.ZipFile(training.resume_from()).read("a/step")) > 0
-            sys.exit()
-        step = 0
-        while not backups():
-            if (step := step + 1) <= {saves}:
-                save("{name}", step)
-            time.sleep(0.3)
-        os.truncate(f"{{folder}}/{name}", 20)
-        break_down()
-        """
-    task = start(source)
-    assert beginnings(task) == ["scratch untold", f"{name} as told"]
-    assert task.value["restarts"] == 1
-    assert "only half overwritten" in task.log
-    assert not (tmp_path / "ckpt/.zernel/spares").exists()
-
-
-def test_no_copy_is_kept_of_a_file_that_is_replaced_whole_or_was_deleted(start):
-    source = """
-        def until(condition):
-            while not condition():
-                time.sleep(0.05)
-
-        assert not backups()
-        save("last.pt"), until(backups)
-        if not restart:
-            os.unlink(f"{folder}/last.pt")
-            break_down()
-        save("last.tmp"), os.replace(f"{folder}/last.tmp", f"{folder}/last.pt"), until(lambda: not backups())
-        """
-    assert start(source).value["restarts"] == 1
-
-
 def test_a_declared_checkpoint_that_is_not_there_is_pointed_out(start):
     task = start("save('1.pt'), training.checkpoint(f'{folder}/1.pth')")
     assert task.value["checkpoint"].endswith("/1.pt")
@@ -113,6 +40,17 @@ def test_starting_over_is_said_out_loud_and_so_is_an_empty_folder(start):
     assert "left checkpoint_dir" in task.log
     assert task.value["checkpoint"] is None
     assert task.value["seconds"]["lost"] > 0
+
+
+@pytest.mark.parametrize(("deleted", "at_least"), [("none", "training"), ("2", "lost"), ("*", "lost")])
+def test_work_counts_as_lost_if_the_restart_does_not_continue_from_it(start, deleted, at_least):
+    source = f"""
+        if not restart:
+            save("1.pt"), time.sleep(4), save("2.pt"), training.checkpoint(f"{{folder}}/2.pt")
+            list(map(os.unlink, glob.glob(f"{{folder}}/{deleted}.pt")))
+            break_down()
+        """
+    assert start(source).value["seconds"][at_least] >= 3.9
 
 
 @pytest.mark.parametrize("kind", ["path", "url"])

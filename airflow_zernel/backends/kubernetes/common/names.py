@@ -6,6 +6,7 @@ import hashlib
 import re
 
 from airflow_zernel.backends.kubernetes.api.resources import Object, dig
+from airflow_zernel.core.identity import Task
 from airflow_zernel.core.model import matching
 from airflow_zernel.core.record import Record
 
@@ -49,6 +50,12 @@ def job_metadata(record: Record) -> Object:
     if task.map_index >= 0:
         labels[f"{PREFIX}map-index"] = str(task.map_index)
     return {"labels": {key: label_value(value) for key, value in labels.items()}, "annotations": ids}
+
+
+def runs_of(task: Task) -> str:
+    """Return the selector for the objects of the task, in any of its DAG's runs."""
+    index = f"{PREFIX}map-index={task.map_index}" if task.map_index >= 0 else f"!{PREFIX}map-index"
+    return f"{PREFIX}dag-id={label_value(task.dag_id)},{PREFIX}task-id={label_value(task.task_id)},{index}"
 
 
 def generation_metadata(record: Record) -> Object:

@@ -12,6 +12,7 @@ from airflow_zernel.backends.kubernetes.api.client import ApiClient, NotFound, R
 from airflow_zernel.backends.kubernetes.api.resources import CONFIG_MAPS, Object, dig, is_deleted, reference
 from airflow_zernel.backends.kubernetes.common import names
 from airflow_zernel.core.errors import Conflict, Unreachable, UnreadableRecord
+from airflow_zernel.core.identity import Task
 from airflow_zernel.core.record import RETENTION, Record
 from airflow_zernel.core.stored import dump_record, load_record
 
@@ -73,8 +74,9 @@ class ConfigMapRecordStore:
                 raise Conflict(f"The record of {record.slot} has been deleted.") from None
         return record.replace(revision=stored["metadata"]["resourceVersion"])
 
-    async def list(self, deployment: str) -> Sequence[Record | UnreadableRecord]:
-        return [_load(each) for each in await self._client.list(CONFIG_MAPS, self._namespace, _of(deployment))]
+    async def list(self, deployment: str, like: Task | None = None) -> Sequence[Record | UnreadableRecord]:
+        selector = f"{_of(deployment)},{names.runs_of(like)}" if like else _of(deployment)
+        return [_load(each) for each in await self._client.list(CONFIG_MAPS, self._namespace, selector)]
 
     async def delete(self, record: Record) -> None:
         await self._delete(record.slot, record.revision)
