@@ -37,6 +37,10 @@ MEGATRON_POINTER = "latest_checkpointed_iteration.txt"
 ORBAX_FOLDER = re.compile(r"(?:.*_)?(\d+)")
 ORBAX_METADATA, ORBAX_DRAFT = "_CHECKPOINT_METADATA", ".orbax-checkpoint-tmp"
 SHARD = re.compile(r".*\.distcp")
+# What the frameworks load, by its path in the save. Predictions or converted weights may be added at any later time.
+SHARDED_STATE = re.compile(r".*(\.distcp|\.metadata|_states\.pt)|mp_rank_.*|(common|meta)\.pt")
+WEIGHTS = re.compile(r"(model|pytorch_)[^/]*|(.*/)?(adapter|diffusion_pytorch)_model[^/]*")
+OTHER_STATE = re.compile(r"(optimizer|scheduler|rng_state|random_states|custom_checkpoint)[_\d]*\.\w+|trainer_state\.json")
 
 
 class Folder(NamedTuple):
@@ -100,6 +104,13 @@ def _has_whole_parts(folder: Path) -> bool:
     return parts.are_whole(found) and all(shards.are_whole(each, shards.read_metadata(each)) for each in sharded)
 
 
+def _loaded_parts(folder: Path) -> list[parts.Part]:
+    """Where there are shards, the weights are loaded from those."""
+    found = {str(part.path.relative_to(folder)): part for part in parts.find(folder)}
+    kinds = OTHER_STATE, SHARDED_STATE if any(map(SHARDED_STATE.fullmatch, found)) else WEIGHTS
+    return [part for name, part in found.items() if any(kind.fullmatch(name) for kind in kinds)]
+
+
 def _has_own_files(folder: Folder) -> bool:
     """A script may use these frameworks' names for a layout of its own."""
     torch_files = filter(formats.TORCH_FILE.fullmatch, folder.names)
@@ -138,7 +149,7 @@ def _is_whole_accelerate(folder: Path) -> bool:
     marker = folder / "random_states_0.pkl"
     if not formats.is_whole(marker) or _custom_files(folder) < _custom_files(_save_before(folder)):
         return False
-    return _has_whole_parts(folder) and not parts.has_pause_after(marker, parts.find(folder))
+    return _has_whole_parts(folder) and not parts.has_pause_after(marker, _loaded_parts(folder))
 
 
 def _custom_files(folder: Path) -> int:
@@ -171,7 +182,7 @@ def _is_whole_trainer(folder: Path) -> bool:
     marker = folder / TRAINER_STATE
     if "global_step" not in json.loads(marker.read_bytes()):
         return False
-    return _has_whole_parts(folder) and not parts.has_pause_after(marker, parts.find(folder))
+    return _has_whole_parts(folder) and not parts.has_pause_after(marker, _loaded_parts(folder))
 
 
 def _is_megatron(folder: Folder) -> bool:
@@ -187,7 +198,7 @@ def _is_deepspeed(folder: Folder) -> bool:
 
 def _is_whole_and_named(folder: Path, pointer_name: str) -> bool:
     """The pointer is written after every rank's files."""
-    pointer, found = folder.parent / pointer_name, parts.find(folder)
+    pointer, found = folder.parent / pointer_name, _loaded_parts(folder)
     if not (found and _points_at(pointer, folder)):
         return False
     return _has_whole_parts(folder) and not parts.are_of_two_saves(pointer, found)
@@ -206,7 +217,7 @@ def _is_lightning_fsdp(folder: Folder) -> bool:
 
 def _is_whole_lightning_fsdp(folder: Path) -> bool:
     """All but the weights and the optimizer goes into meta.pt, after the distributed checkpoint."""
-    return _has_whole_parts(folder) and not parts.are_of_two_saves(folder / "meta.pt", parts.find(folder))
+    return _has_whole_parts(folder) and not parts.are_of_two_saves(folder / "meta.pt", _loaded_parts(folder))
 
 
 def _is_whole_distributed(folder: Path) -> bool:
