@@ -40,7 +40,9 @@ SHARD = re.compile(r".*\.distcp")
 # What the frameworks load, by its path in the save. Predictions or converted weights may be added at any later time.
 SHARDED_STATE = re.compile(r".*(\.distcp|\.metadata|_states\.pt)|mp_rank_.*|(common|meta)\.pt")
 WEIGHTS = re.compile(r"(model|pytorch_)[^/]*|(.*/)?(adapter|diffusion_pytorch)_model[^/]*")
-OTHER_STATE = re.compile(r"(optimizer|scheduler|rng_state|random_states|custom_checkpoint)[_\d]*\.\w+|trainer_state\.json")
+OTHER_STATE = re.compile(
+    r"(optimizer|scheduler|rng_state|random_states|custom_checkpoint)[_\d]*\.\w+|trainer_state\.json"
+)
 
 
 class Folder(NamedTuple):
@@ -60,7 +62,9 @@ class Layout(NamedTuple):
     matches: Callable[[Folder], bool]  # from the first file on that could be taken for a checkpoint of its own
     is_whole: Callable[[Path], bool]  # may raise in place of returning False
     step: re.Pattern[str] | None = None  # for the folder's name
-    pointer: str | None = None  # a file in the folder above. The framework wants that folder, and loads what this names.
+    pointer: str | None = (
+        None  # a file in the folder above. The framework wants that folder, and loads what this names.
+    )
     depth: int = parts.MAX_DEPTH  # of the folders inside whose files can change
 
 
@@ -163,8 +167,14 @@ def _save_before(folder: Path) -> Path:
         return list(map(int, re.findall(r"\d+", path.name)))
 
     series = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", folder.name))))
-    others = [folder.parent / name for name in os.listdir(folder.parent) if series.fullmatch(name)] if numbers(folder) else []
-    return max((each for each in others if numbers(each) < numbers(folder) and each.is_dir()), key=numbers, default=folder)
+    others = (
+        [folder.parent / name for name in os.listdir(folder.parent) if series.fullmatch(name)]
+        if numbers(folder)
+        else []
+    )
+    return max(
+        (each for each in others if numbers(each) < numbers(folder) and each.is_dir()), key=numbers, default=folder
+    )
 
 
 def _is_trainer(folder: Folder) -> bool:

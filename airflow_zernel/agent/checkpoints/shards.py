@@ -28,6 +28,8 @@ def read_metadata(folder: Path) -> Metadata:
     with path.open("rb") as file:
         if path.stat().st_size <= MAX_METADATA_BYTES:
             _Reader(file, metadata).load()
+            if not metadata.ends:
+                raise ValueError(f"{path} lists no shard")
         else:
             file.seek(-1, 2)
             if file.read(1) != pickle.STOP:
@@ -66,7 +68,9 @@ class _Reader(pickle.Unpickler):
                     name, end = state["relative_path"], state["offset"] + state["length"]
                     metadata.ends[name] = max(end, metadata.ends.get(name, 0))
                 elif isinstance(state, dict) and "state_dict_metadata" in state:
-                    metadata.keys.update(key.replace("/", ".").partition(".")[0] for key in state["state_dict_metadata"])
+                    metadata.keys.update(
+                        key.replace("/", ".").partition(".")[0] for key in state["state_dict_metadata"]
+                    )
 
             def _ignore(self, *_: object) -> None:
                 pass
