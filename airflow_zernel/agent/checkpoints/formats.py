@@ -25,8 +25,10 @@ HEAD_BYTES = 512
 TORCH_FILE = re.compile(r".*\.(pt|pth|ckpt|bin|tar|torch|pkl)([.\-_]?\d+)?")
 ZIP_START, ZIP_END, HDF5_START = b"PK\3\4", b"PK\5\6", b"\x89HDF\r\n\x1a\n"
 OLD_TORCH_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-# No whole file with one of these suffixes is empty, or begins with the zeros that a power cut can leave.
-NEVER_BLANK = {".ckpt", ".h5", ".hdf5", ".json", ".keras", ".npz", ".pickle", ".pkl", ".pt", ".pth", ".zip"}
+# No whole file with such a name is empty, or begins with the zeros that a power cut can leave.
+NEVER_BLANK = re.compile(
+    r".*\.(ckpt|h5|hdf5|json|keras|npz|pickle|pkl|pt|pth|zip)|.*(_model|optimizer|scheduler).*\.bin"
+)
 
 
 class TorchContents(NamedTuple):
@@ -51,7 +53,7 @@ def is_whole(file: Path) -> bool | None:
         if head.startswith(HDF5_START):
             return _is_whole_hdf5(file, head)
         is_barely_begun = ZIP_START.startswith(head) or HDF5_START.startswith(head)
-        if file.suffix in NEVER_BLANK and (is_barely_begun or not any(head)):
+        if NEVER_BLANK.fullmatch(file.name) and (is_barely_begun or not any(head)):
             return False
         return BY_SUFFIX[file.suffix](file) if file.suffix in BY_SUFFIX else None
     except Exception:  # the readers of archives and pickles have many different errors for a damaged one

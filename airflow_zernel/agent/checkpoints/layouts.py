@@ -40,9 +40,8 @@ SHARD = re.compile(r".*\.distcp")
 # What the frameworks load, by its path in the save. Predictions or converted weights may be added at any later time.
 SHARDED_STATE = re.compile(r".*(\.distcp|\.metadata|_states\.pt)|mp_rank_.*|(common|meta)\.pt")
 WEIGHTS = re.compile(r"(model|pytorch_)[^/]*|(.*/)?(adapter|diffusion_pytorch)_model[^/]*")
-OTHER_STATE = re.compile(
-    r"(optimizer|scheduler|rng_state|random_states|custom_checkpoint)[_\d]*\.\w+|trainer_state\.json"
-)
+# Only what comes before a save's last file: the other ranks may write their random states much later.
+OTHER_STATE = re.compile(r"(optimizer|scheduler)(_\d+)?\.\w+|random_states_0\.pkl|trainer_state\.json")
 
 
 class Folder(NamedTuple):
@@ -86,7 +85,7 @@ def _checkpoint(folder: Folder, layout: Layout) -> Checkpoint:
     if layout.pointer and _points_at(path.parent / layout.pointer, path):
         times.append((path.parent / layout.pointer).stat().st_mtime_ns)
     elif DEEPSPEED_POINTER in folder.names:
-        times.append((path / DEEPSPEED_POINTER).stat().st_mtime_ns)
+        times.append((path / DEEPSPEED_POINTER).lstat().st_mtime_ns)
     match = layout.step.fullmatch(path.name) if layout.step else None
     step = int(match[1]) if match and match[1] else None
     wanted = path.parent if layout.pointer else path

@@ -308,6 +308,17 @@ def test_another_rank_s_random_state_may_be_missing_but_not_cut(folder):
     assert folder.put("checkpoint-20", "rng_state_1.pth").found == {"checkpoint-20": True}
 
 
+def test_a_rank_that_saves_long_after_rank_0_does_not_spoil_the_save(folder):
+    folder.put("step_20", *ACCELERATE_FILES).put("checkpoint-20", *TRAINER_FILES, *TRAINER_END).train()
+    folder.put("step_20", "random_states_1.pkl").put("checkpoint-20", "rng_state_1.pth")
+    assert folder.found == {"step_20": True, "checkpoint-20": True}
+
+
+@pytest.mark.parametrize("name", ACCELERATE_FILES)
+def test_a_file_that_a_power_cut_left_full_of_zeros_is_noticed(folder, name):
+    assert folder.put("step_20", *ACCELERATE_FILES).put("step_20", name, content=bytes(999)).found == {"step_20": False}
+
+
 def test_a_folder_of_accelerate_with_the_trainer_s_name_is_whole(folder):
     names = "optimizer.bin", "scheduler.bin", "random_states_0.pkl", "model.safetensors"
     assert folder.put("checkpoint-10", *names).found == {"checkpoint-10": True}
