@@ -51,7 +51,7 @@ class Announcer:
         if other := starts.other_job_now() or (shared and starts.other_job_at(shared.written)):
             self._warn.once("shared folder", advice.shared_folder(other))
         elif saved.rivals:
-            self._warn.once("rivals", f"no checkpoint can be resumed from or returned: {advice.rivals(saved.rivals)}")
+            self._warn_of_rivals(saved, is_last)
         elif not self._has_recognised:
             self._look_for_strangers(saved, is_last)
         elif saved.passed_over and not self._has_passed_over:
@@ -59,6 +59,12 @@ class Announcer:
             self._say(
                 f"{saved.passed_over[0].source} is not taken for a checkpoint. checkpoint_pattern can change that."
             )
+
+    def _warn_of_rivals(self, saved: Sorted, is_last: bool) -> None:
+        """A file shows what it holds only once it is whole. One that can be returned matters only to a restart."""
+        if not saved.chosen if is_last else all(each.is_whole() for each in saved.rivals):
+            uses = "resumed from" if saved.chosen else "resumed from or returned"
+            self._warn.once("rivals", f"no checkpoint can be {uses}: {advice.rivals(saved.rivals)}")
 
     def _look_for_strangers(self, saved: Sorted, is_last: bool) -> None:
         # A save in a known layout, or one that only waits to be seen finished, is no stranger however long it takes.

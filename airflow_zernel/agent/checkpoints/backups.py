@@ -28,7 +28,7 @@ class Backups:
 
     def written(self, file: Path) -> int | None:
         """Return when the content of the file's backup was saved, if it has one. A power cut can damage that too."""
-        backup = self._backup_of(file)
+        backup = self.path_of(file)
         with contextlib.suppress(OSError):
             written = backup.stat().st_mtime_ns
             return None if formats.is_whole(backup) is False else written
@@ -55,8 +55,8 @@ class Backups:
             os.utime(self._draft, ns=(written, written))
             is_same = (file.stat().st_mtime_ns, self._draft.stat().st_size) == (written, before.st_size)
             if is_same and formats.is_whole(self._draft) is not False:
-                self._draft.replace(self._backup_of(file))
-                self._keep_only({self._backup_of(file)})
+                self._draft.replace(self.path_of(file))
+                self._keep_only({self.path_of(file)})
         finally:
             self._draft.unlink(missing_ok=True)
         return True
@@ -67,15 +67,15 @@ class Backups:
         self._half_written.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # it is kept until the next backup, on a disk that has links
             os.link(target, self._half_written)
-        shutil.move(str(self._backup_of(file)), str(target))
+        shutil.move(str(self.path_of(file)), str(target))
 
     def drop(self, file: Path) -> None:
-        self._backup_of(file).unlink(missing_ok=True)
+        self.path_of(file).unlink(missing_ok=True)
 
     def take_over(self, own: Iterable[Path], others: Iterable[Path]) -> None:
         """Delete the backups of all but these files. Whoever deletes a checkpoint does not want it back."""
-        self._kept = set(self._folder.glob("[!.]*")) - set(map(self._backup_of, others))
-        self._keep_only(self._kept & set(map(self._backup_of, own)))
+        self._kept = set(self._folder.glob("[!.]*")) - set(map(self.path_of, others))
+        self._keep_only(self._kept & set(map(self.path_of, own)))
 
     def clear(self) -> None:
         self._kept |= {self._draft, self._half_written}
@@ -88,5 +88,5 @@ class Backups:
             backup.unlink(missing_ok=True)
         self._kept = backups
 
-    def _backup_of(self, file: Path) -> Path:
+    def path_of(self, file: Path) -> Path:
         return self._folder / hashlib.sha256(os.fsencode(file)).hexdigest()[:16]

@@ -44,10 +44,10 @@ def find_whole(directory: CheckpointDir, plan: Plan, count: int, say: Callable[[
         for checkpoint in chosen:
             if len(whole) == count:
                 break
-            if checkpoint.is_backup:
+            if checkpoint.backup:
                 directory.backups.restore(checkpoint.source)
                 say(f"WARNING: {checkpoint.source} was only half overwritten. Its backup has been restored.")
-            if checkpoint.is_backup or checkpoint.is_whole():
+            if checkpoint.backup or checkpoint.is_whole():
                 whole.append(checkpoint)
             elif not whole and (skipped := skipped + 1) <= MAX_SKIPS_SAID:
                 say(f"WARNING: {advice.skipped(checkpoint)}")

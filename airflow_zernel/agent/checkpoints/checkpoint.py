@@ -21,7 +21,8 @@ class Checkpoint(NamedTuple):
     is_file: bool = False
     unproven: Callable[[], list[Path]] = list  # its files, if they alone cannot show that the save was finished
     rank_paths: dict[int, str] | None = None  # in place of `path`, where each rank has a file of its own
-    is_backup: bool = False  # the file is half overwritten, and `written` is that of its whole backup
+    backup: Path | None = None  # if the file is half overwritten. `written` is then that of this whole copy.
+    is_own: bool = False  # it was written while this training ran, and no other
 
     def is_whole(self) -> bool:
         try:

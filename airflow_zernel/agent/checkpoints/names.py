@@ -8,14 +8,14 @@ from typing import NamedTuple
 
 DRAFT = re.compile(r"^(\.|tmp[._-])|[._-](tmp|temp|part|partial|incomplete)(\.[a-z]+)?$")
 SUFFIX = re.compile(r"\.(pt|pth|ckpt|bin|tar|torch|pkl)(?![a-z])|(?<=\w)\.[a-z][a-z\d]*$")
-STEP = re.compile(r"(?<![a-z])(?:(?:global_?)?steps?|iter(?:ation)?s?|it|updates?)[ =_-]?(\d+)")
+STEP = re.compile(r"(?<![a-z])(?:(?:global_?)?steps?|iter(?:ation)?s?|it|ba|updates?)[ =_-]?(\d+)")
 EPOCH = re.compile(r"(?<![a-z])(?:epochs?|ep|e)[ =_-]?(\d+)")
 # Neither says how far training had come, and both may differ from one save to the next.
 FIGURE = re.compile(r"[a-z][a-z_]*=-?[\d.]+(e-?\d+)?|-?\d+\.\d+(e-?\d+)?|-v\d+$|(acc|loss|score)[_-]?\d+")
 BARE_NUMBER = re.compile(r"(?:(?<![a-z\d])|(?<=checkpoint)|(?<=ckpt)|(?<=model))(\d+)(?![a-z\d])")
 STEP_FOLDER = re.compile(r"(?:checkpoint|ckpt)?[_-]?(\d{1,7})")
-RANK = re.compile(r"(?<![a-z])(rank|proc|gpu|[tpd]p)[_-]?\d")
-SHARD = re.compile(r"(?<![a-z])(shard|part)[_-]?\d|\d-of-\d")
+RANK = re.compile(r"(?<![a-z\d])(?:rank|proc|gpu|[tpd]p)[_-]?(\d+)(?!\.?\d)")
+SHARD = re.compile(r"(?<![a-z])(?:shard|part)[_-]?\d+|\d+-of-\d+")
 
 
 def _words(text: str) -> frozenset[str]:
@@ -24,10 +24,16 @@ def _words(text: str) -> frozenset[str]:
 
 NEWEST = _words("last latest current recent")
 PROGRESS = _words("checkpoint checkpoints ckpt ckpts chkpt snapshot resume recovery") | NEWEST
-GENERIC = PROGRESS | _words(
-    "model models weights params state dict training trainer save saves saved best final epoch epochs step steps iter"
+# These say when or why a file was saved, and not what is in it.
+OCCASIONS = _words(
+    "best final init initial old prev previous backup even odd periodic autosave on exit exception crash emergency "
+    "interrupt interrupted preempt preempted preemption sigterm jan feb mar apr may jun jul aug sep oct nov dec"
 )
-FIGURES = _words("at train val valid loss acc accuracy score lr auc map miou wer ppl bleu psnr")
+CONTENTS = _words("model models weights params state dict training trainer save saves saved")
+GENERIC = PROGRESS | OCCASIONS | CONTENTS | _words("epoch epochs step steps iter")
+FIGURES = _words("at train val valid loss acc accuracy score lr auc map miou wer ppl bleu psnr nan inf rank")
+AVERAGES = _words("ema swa")
+EVALUATION = _words("val valid validation test eval evaluation inference")
 # What is saved beside a model, and is of no use alone.
 PARTS = _words("optim optimizer opt scheduler sched lr scaler rng random states args dataloader sampler")
 PART_FILES = re.compile(r"(pytorch|adapter)_model.*|.*_states\.pt")
@@ -64,6 +70,8 @@ def read(path: str) -> Name:
     stem, numbers, is_labelled = _take_numbers(SUFFIX.sub("", last))
     words = frozenset(re.findall(r"[a-z]+", stem))
     subject = words - GENERIC - (FIGURES if re.search(r"\d", last) else frozenset())
+    if words & GENERIC:  # train_state.pt, but not train.pt
+        subject -= {"train"}
     if not (numbers or words & NEWEST):
         for index, folder in reversed(list(enumerate(folders))):
             if STEP_FOLDER.fullmatch(folder) or STEP.search(folder) or EPOCH.match(folder):
@@ -77,9 +85,10 @@ def read(path: str) -> Name:
     return Name(words, subject, place - GENERIC, series, numbers, step, is_labelled)
 
 
-def is_fragment(path: str, ranks: int) -> bool:
-    """Whether it is one of several files that make a checkpoint together."""
-    return bool(SHARD.search(path.lower()) or (ranks > 1 and RANK.search(path.lower())))
+def fragment(path: str, ranks: int) -> tuple[str, ...]:
+    """Return what in the path says that it is one of several files that make a checkpoint together."""
+    of_rank = (match[0] for match in RANK.finditer(path.lower()) if ranks > 1 and int(match[1]) < ranks)
+    return (*SHARD.findall(path.lower()), *of_rank)
 
 
 def _take_numbers(name: str) -> tuple[str, tuple[int, ...], bool]:

@@ -54,8 +54,13 @@ def has_pause_after(marker: Path, parts: list[Part]) -> bool:
     A save writes its `marker` last. A copy takes the files in any order, but does not stop to train between two.
     """
     finished, times = marker.stat().st_mtime_ns, sorted(part.written for part in parts)
-    seconds = COPY_PAUSE_SECONDS + max((part.stat.st_size for part in parts), default=0) / COPY_BYTES_PER_SECOND
-    return any(later > finished and later - earlier > seconds * 1e9 for earlier, later in zip(times, times[1:]))
+    limit = time_to_copy(max((part.stat.st_size for part in parts), default=0))
+    return any(later > finished and later - earlier > limit for earlier, later in zip(times, times[1:]))
+
+
+def time_to_copy(size: int) -> float:
+    """Return the most nanoseconds between two files of one copy."""
+    return (COPY_PAUSE_SECONDS + size / COPY_BYTES_PER_SECOND) * 1e9
 
 
 def are_of_two_saves(marker: Path, parts: list[Part]) -> bool:
@@ -68,12 +73,12 @@ def are_of_two_saves(marker: Path, parts: list[Part]) -> bool:
     if len(late) in (0, len(parts)):
         return has_pause_after(marker, parts)
     # A tool that downloads several files at once renames each or sets its time, and either is a change of status.
-    births = (_birth(part.path) for part in late if part.stat.st_ctime_ns == part.written)
-    marked = _birth(marker)
+    births = (birth_of(part.path) for part in late if part.stat.st_ctime_ns == part.written)
+    marked = birth_of(marker)
     return has_pause_after(marker, parts) or any(0 < birth < marked for birth in births)
 
 
-def _birth(path: Path) -> int:
+def birth_of(path: Path) -> int:
     """Return when the file was created, in nanoseconds, or 0 if that is unknown. `os.stat` omits it on Linux."""
     current_folder, birth_time = -100, 0x800  # AT_FDCWD and STATX_BTIME
     with contextlib.suppress(ImportError, OSError, AttributeError):  # a minimal Python, or an old C library

@@ -137,7 +137,7 @@ def _read(file: Path) -> Start | None:
     with contextlib.suppress(OSError, ValueError, TypeError, AttributeError), file.open("rb") as source:
         note = Start(**{name: value for name, value in json.load(source).items() if name in Start._fields})
         ended = note.ended or os.fstat(source.fileno()).st_mtime_ns + (SLACK if note.state == "open" else 0)
-        return note._replace(ended=ended) if note.began else None
+        return note._replace(ended=ended, saves=tuple(note.saves)) if note.began else None
     return None
 
 

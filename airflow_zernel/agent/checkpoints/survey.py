@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
     from airflow_zernel.agent.checkpoints.checkpoint import Checkpoint
     from airflow_zernel.agent.checkpoints.directory import CheckpointDir
-    from airflow_zernel.agent.checkpoints.starts import Writer
+    from airflow_zernel.agent.checkpoints.starts import Start, Writer
     from airflow_zernel.agent.plan import Plan
 
 
@@ -37,7 +37,8 @@ class Survey:
         self._finished_at = directory.finished_at()
         self._declarers = {(each.source, each.written): job for each, job in declared if job}
         self._declared = [each for each, _ in declared]
-        self._found = [self._with_proof(each, found.checkpoints) for each in found.checkpoints]
+        proven = (self._with_proof(each, found.checkpoints) for each in found.checkpoints)
+        self._found = [each._replace(is_own=self.writer_of(each) == "own") for each in proven]
         self.is_cut = found.is_cut
 
     @property
@@ -62,12 +63,27 @@ class Survey:
         def is_older(each: Checkpoint) -> bool:
             return each.written < max(own, default=0) and self.writer_of(each) != "own"
 
-        yield self._sort(lambda each: self.may_use(each) and not is_older(each), to_resume=True)
+        yield from self._sort_by_start(lambda each: self.may_use(each) and not is_older(each))
         yield self._sort(lambda each: self.may_use(each) and is_older(each), to_resume=True)
 
     def of_this_start(self) -> Sorted:
         began = self._starts.began
         return self._sort(lambda each: each.written >= began and self.writer_of(each) == "own", to_resume=False)
+
+    def _sort_by_start(self, is_wanted: Callable[[Checkpoint], bool]) -> list[Sorted]:
+        """Many scripts make up a name at each start. Things are not rivals if each start has saved only one."""
+        together = self._sort(is_wanted, to_resume=True)
+        if not together.rivals:
+            return [together]
+
+        def of_start(start: Start | None) -> Sorted:
+            return self._sort(lambda each: is_wanted(each) and start_at(each.written) == start, to_resume=True)
+
+        start_at = functools.lru_cache(maxsize=None)(self._starts.start_at)
+        times = sorted((each.written for each in self.everything if is_wanted(each)), reverse=True)
+        apart = list(map(of_start, dict.fromkeys(map(start_at, times))))
+        are_new = (each.is_own and start_at(series.made_at(each)) == start_at(each.written) for each in together.rivals)
+        return apart if all(are_new) and not any(each.rivals for each in apart) else [together]
 
     def _sort(self, is_wanted: Callable[[Checkpoint], bool], *, to_resume: bool) -> Sorted:
         by_source: dict[Path, Checkpoint] = {}
@@ -83,7 +99,11 @@ class Survey:
         if declared or self._plan.checkpoint_pattern:
             declared = [each for each in declared if each.source.exists()]
             return Sorted([*declared, *series.in_order(found, self._root)], [], [])
-        return series.sort_out(found, self._root, self._plan.nodes * self._plan.procs_per_node, to_resume=to_resume)
+        ranks = self._plan.nodes * self._plan.procs_per_node
+        is_shared = len(self._directory.ranks) == ranks
+        return series.sort_out(
+            found, self._root, ranks, to_resume=to_resume, is_final=self._is_final, is_shared=is_shared
+        )
 
     def _series_of(self, checkpoint: Checkpoint) -> str:
         return names.read(os.path.relpath(checkpoint.source, self._root)).series
@@ -93,7 +113,7 @@ class Survey:
         written = checkpoint.is_file and self._directory.backups.written(checkpoint.source)
         if not written or checkpoint.is_whole():
             return checkpoint
-        backup = checkpoint._replace(written=written, is_backup=True)
+        backup = checkpoint._replace(written=written, backup=self._directory.backups.path_of(checkpoint.source))
         return backup if self.may_use(backup) else checkpoint
 
     def _with_proof(self, checkpoint: Checkpoint, others: list[Checkpoint]) -> Checkpoint:

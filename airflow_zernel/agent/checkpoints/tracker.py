@@ -179,7 +179,10 @@ class CheckpointTracker:
                 self._keeper.note(newest)
         since = newest.written if newest else directory.starts.began
         is_in_doubt = any(each.written > since and survey.writer_of(each) == "shared" for each in survey.everything)
-        if (saved.rivals or is_in_doubt) and not self._has_declared:
+        is_contested = saved.rivals and not saved.chosen
+        if is_contested:  # a file that is still being written may turn out to be no rival
+            self._newest = None
+        if (is_contested or is_in_doubt) and not self._has_declared:
             self._set_newest(None)
         self._announcer.review(survey, saved, is_last=self._succeeded is not None)
 

@@ -54,6 +54,28 @@ def test_of_two_things_neither_is_returned(start, tmp_path):
     assert task.value["checkpoint"] is None
 
 
+def test_a_file_that_is_still_being_written_is_no_second_thing(start, tmp_path):
+    source = """
+        save("net_1.pt"), wait_for("cue")
+        write("holdout.pt", b""), until(lambda: time.time() - os.stat(f"{folder}/holdout.pt").st_mtime > 2.5)
+        os.unlink(f"{folder}/holdout.pt")
+        """
+    task = after_it_says(start(source), "Recognised the checkpoint", tmp_path)
+    assert task.value["checkpoint"].endswith("net_1.pt")
+    assert "different things" not in task.log
+
+
+def test_two_layouts_of_one_thing_get_the_warning_before_the_fault(start, tmp_path):
+    source = """
+        os.mkdir(f"{folder}/checkpoint-4"), write("checkpoint-4/trainer_state.json", b'{"global_step": 4}')
+        with zipfile.ZipFile(f"{folder}/last.pt", "w") as archive:
+            archive.writestr("a/data.pkl", b"Vparam_groups\\n.")
+        wait_for("cue")
+        """
+    task = after_it_says(start(source), "no checkpoint can be resumed from: ", tmp_path)
+    assert task.value["checkpoint"].endswith("last.pt")
+
+
 def test_a_restart_then_fails_if_the_script_has_to_be_told(start, tmp_path):
     task = after_it_says(start(TWO_THINGS, env={"FAULT": "1"}, retries=1), "are different things", tmp_path)
     assert task.diagnosis["cause"] == "bad_spec"

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import time
 
 import pytest
 
@@ -10,6 +11,7 @@ from airflow_zernel.agent.checkpoints import search, series
 from airflow_zernel.agent.checkpoints.candidates import Ambiguous, find_whole
 from airflow_zernel.agent.checkpoints.declarations import declare
 from airflow_zernel.agent.checkpoints.directory import CheckpointDir
+from airflow_zernel.agent.checkpoints.starts import Start
 from airflow_zernel.agent.plan import Plan
 from tests.support import workspace
 from tests.support.commands import run_command
@@ -25,6 +27,8 @@ torch.save(model.state_dict(), "weights")
 torch.save(optimizer, "optimizer")
 torch.save({"ids": torch.ones(3), "y": torch.ones(3)}, "tensors")
 torch.save(None, "blank")
+torch.save({"model": "resnet", "epoch": 3}, "settings")
+torch.save({"layers.0.query.lora_A": torch.ones(3)}, "adapter")
 """
 
 
@@ -41,6 +45,25 @@ class Folder:
 
     def __init__(self, path, samples):
         self.path, self.said, self._samples, self._time = path, [], samples, 10**9
+        self._starts = 0
+
+    def start(self, *files, pause=0):
+        """Put the files as a start of the job would have saved them, with that many more seconds between two."""
+        self._starts += 1
+        began = self._time + 1
+        for file in files:
+            self._time += pause
+            self.put(file)
+        note = Start("job", self._starts, began * 10**9, self._time * 10**9, "ended")
+        (notes := self.path / ".zernel-starts").mkdir(exist_ok=True)
+        (notes / str(self._starts)).write_text(json.dumps(note._asdict()))
+        return self
+
+    def returned(self):
+        """Return what a job that has saved all the files, and has succeeded, hands on."""
+        found = search.find_layouts(self.path, ()).checkpoints
+        chosen = series.sort_out(found, self.path, 2, to_resume=False, is_final=True, is_shared=True).chosen
+        return next((str(each.path.relative_to(self.path)) for each in chosen if each.is_whole()), None)
 
     def put(self, *files):
         """Each is `name`, or `name:sample`."""
@@ -97,6 +120,23 @@ CLEAR = {
     "an optimizer beside it": "model_1.pt:weights opt_1.pt:optimizer *model_2.pt:weights opt_2.pt:optimizer",
     "an optimizer that is missing": "*model_1.pt:weights opt_1.pt:optimizer model_2.pt:weights",
     "an optimizer that is cut": "*step_1/model.pt step_1/optimizer.pt step_2/model.pt step_2/optimizer.pt:cut",
+    "tensors of each step": "*ckpt_3.pt:weights holdout_3.pt:tensors val_step_3.pt:tensors",
+    "an evaluation that is cut": "*net_3.pt:weights test_3.pt:cut",
+    "DETR": "checkpoint0020.pth *checkpoint.pth eval/latest.pth:tensors eval/000.pth:tensors",
+    "settings": "*model.pt:weights config.pt:settings losses.pt:blank",
+    "counters beside it": "*step_1/model.pt:weights step_1/optimizer.pt:optimizer step_1/trainer_state.pt:settings",
+    "the training's state": "*step_1/train_state.pt step_1/model.pt:weights",
+    "weights with unknown keys": "*model_2.pt:tensors best.pt:weights",
+    "an adapter": "*tuned.pt:adapter",
+    "an average of the weights alone": "*model.pt:weights model_ema.pt:weights",
+    "an optimizer under any name": "*net_4.pt:weights adam_4.pt:optimizer",
+    "a save on a signal": "ckpt_1.pt *interrupted.pt",
+    "a save before training": "init.pt *ckpt_100.pt",
+    "the save before": "*last_prev.pt last.pt:cut",
+    "a loss that is no number": "epoch_1_loss_0.53.pt *epoch_2_loss_nan.pt",
+    "Composer": "ep1-ba100-rank0.pt *ep2-ba200-rank0.pt",
+    "a rank that is no process's": "*lora_rank8_step100.pt",
+    "dropout in the name": "*vit_dp0.1_epoch3.pt",
     "copied in by name": "*ckpt-1000.pt ckpt-500.pt",
     "copied in, in folders": "*step_1000/model.pt step_500/model.pt",
     "copied in, by epoch": "*epoch=10-step=88.ckpt epoch=9-step=80.ckpt",
@@ -131,6 +171,9 @@ def test_of_two_different_things_neither_is(folder, files):
     [
         "val_predictions.pt:tensors",
         "val.pt:tensors",
+        "train.pt:tensors",
+        "eval_epoch_3.pt:tensors",
+        "ckpt_4_rank0.pt ckpt_4_rank1.pt ckpt_8_rank0.pt",
         "last/shard0.pt",
         "ckpt_4_rank0.pt ckpt_4_rank1.pt",
         "step_4/rank_0/model.pt",
@@ -144,6 +187,69 @@ def test_what_is_no_checkpoint_or_only_a_part_of_one_never_is(folder, files):
 
 def test_the_only_rank_s_file_is_the_whole_checkpoint(folder):
     assert folder.put("ckpt_4_rank0.pt").choice() == "ckpt_4_rank0.pt"
+
+
+def test_the_only_rank_s_optimizer_is_not(folder):
+    assert folder.put("model_000004.pt:weights", "optim_000004_rank0.pt:optimizer").choice() == "model_000004.pt"
+
+
+RETURNED = {
+    "an export": "ckpt_1.pt ckpt_2.pt *resnet50.pt:weights",
+    "an export in a folder": "ckpt_1.pt *export/model.pt:weights",
+    "a final model under another name": "resnet_epoch1.pt:weights *final_model.pt:weights",
+    "a last save with no optimizer": "model_1.pt:weights opt_1.pt:optimizer *model_2.pt:weights",
+    "torchtune": "epoch_0/model_0.pt:weights recipe_state/recipe_state.pt:optimizer *epoch_1/model_1.pt:weights",
+    "two exports": "*ckpt_1.pt generator.pt:weights discriminator.pt:weights",
+    "a frozen teacher": "*student.pt teacher.pt:weights",
+    "averaged weights": "*ckpt_4.pt ema_4.pt:weights",
+    "a final evaluation": "*ckpt_3.pt val_3.pt:tensors final_test.pt:tensors",
+}
+
+
+@pytest.mark.parametrize("files", RETURNED.values(), ids=RETURNED)
+def test_a_success_returns_the_last_model(folder, files):
+    (right,) = (each[1:].partition(":")[0] for each in files.split() if each[0] == "*")
+    assert folder.put(*files.replace("*", "").split()).returned() == right
+
+
+@pytest.mark.parametrize("names", [("train", "train2"), ("abcdefgh", "zyxwvuts")], ids=["YOLO", "random"])
+def test_a_script_may_make_up_a_folder_at_each_start(folder, names):
+    first, second = (f"{name}/weights/last.pt" for name in names)
+    assert folder.start(first).start(second).choice() == second
+    assert folder.start("third/weights/last.pt:cut").choice() == second
+
+
+@pytest.mark.parametrize("next_one", ["discriminator_8.pt", "discriminator_4.pt"])
+def test_two_things_of_one_start_stay_two_when_the_next_has_saved_one(folder, next_one):
+    folder._time = int(time.time()) + 60  # so that a file is made before it is written
+    with pytest.raises(Ambiguous):
+        folder.start("generator_4.pt", "discriminator_4.pt").start(next_one).choice()
+
+
+@pytest.mark.parametrize(
+    "files", ["step_900.pt step_100.pt", "ckpt_235900.pt ckpt_000100.pt", "ckpt-12-31-2030.pt ckpt-01-01-2031.pt"]
+)
+def test_of_what_the_training_saved_the_last_is_chosen_whatever_its_number(folder, files):
+    assert folder.start(*files.split(), pause=60).choice() == files.split()[-1]
+
+
+def test_a_piece_beside_a_trainer_s_folders_is_not_returned(folder):
+    (save := folder.path / "checkpoint-4").mkdir(parents=True)
+    (save / "trainer_state.json").write_text('{"global_step": 4}')
+    os.utime(save / "trainer_state.json", (1, 1))
+    assert folder.put("mm_projector.bin:weights").returned() == "checkpoint-4"
+
+
+def test_what_the_job_itself_copied_in_goes_by_the_step(folder):
+    assert folder.start("ckpt-1000.pt", "ckpt-500.pt").choice() == "ckpt-1000.pt"
+
+
+@pytest.mark.parametrize("files", ["epoch_1.pt last.pt", "teacher.pt:weights student.pt", "cache/last.pt"])
+def test_a_half_overwritten_file_is_judged_by_what_its_backup_holds(folder, files):
+    name = files.split()[-1]
+    file = folder.put(*files.split()).path / name
+    folder.directory().backups.make(file, file.stat().st_mtime_ns, lambda: True)
+    assert folder.put(f"{name}:cut").choice() == name
 
 
 @pytest.mark.parametrize(

@@ -236,7 +236,7 @@ def test_a_shard_that_is_overwritten_with_no_pause_differs_from_one_that_is_copi
     for name in ("__0_0.distcp", ".metadata", late):
         copy(name)
     assert folder.found == {"last": True}
-    assert parts._birth(save / late), "this file system does not record when a file was created"
+    assert parts.birth_of(save / late), "this file system does not record when a file was created"
     (save / ".metadata").unlink()
     copy(".metadata")
     copy(late)
