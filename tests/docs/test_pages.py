@@ -5,7 +5,7 @@ import re
 import pytest
 
 from airflow_zernel.agent import workspace
-from airflow_zernel.agent.checkpoints import layouts
+from airflow_zernel.agent.checkpoints import search
 from airflow_zernel.agent.reporting import output, progress
 from airflow_zernel.backends.hosts import hostfile
 from airflow_zernel.backends.kubernetes.training import shipping
@@ -81,7 +81,7 @@ def test_the_readme_leads_to_every_page():
         ("The live log", f"{relay.CHARACTERS_PER_SECOND:,} characters"),
         ("Output that waits", f"{archive.UNSAVED_BYTES >> 20} MiB"),
         ("A diagnosis", f"{diagnosis.MAX_MESSAGE_LENGTH:,} characters"),
-        ("The search for checkpoints", f"{layouts.MAX_DEPTH} folders deep, and {layouts.MAX_ENTRIES:,} entries"),
+        ("The search for checkpoints", f"{search.MAX_DEPTH} folders deep, and {search.MAX_ENTRIES:,} entries"),
     ],
 )
 def test_the_page_of_limits_has_the_figures_of_the_code(what, figure):

@@ -70,12 +70,14 @@ def test_a_script_that_wants_a_step_gets_that_of_the_newest_whole_set(start):
 def test_each_rank_gets_its_own_file_with_or_without_a_shared_disk(start, site):
     source = """
         if not restart:
-            save(f"state_7.{int(os.environ['RANK']):02}.pt", os.environ["RANK"]), training.stopping()
-            time.sleep(1), leads and break_down(), until(training.stopping), sys.exit()
-        assert sys.argv[2] == training.resume_from() and step_of(sys.argv[2]) == int(os.environ["RANK"])
+            save(f"state_7.{int(os.environ['RANK']):02}.pt", os.environ["RANK"]), print("saved")
+            until(lambda: leads and os.path.exists(sys.argv[1]))
+            raise OSError("EADDRINUSE: Address already in use")  # a fault after which the nodes keep their hosts
+        assert sys.argv[3] == training.resume_from() and step_of(sys.argv[3]) == int(os.environ["RANK"])
         """
     where = {"nodes": 2, "checkpoint_dir": f"{site.state_dir}-ckpt", "checkpoint_pattern": "state_{step}.{rank}.pt"}
-    task = start(source, **where)
+    task = start(source, args=[site.gate], **where).wait_for_log("] saved", count=2)
+    site.open_gate()
     assert sorted(beginnings(task)[2:]) == ["state_7.00.pt as told", "state_7.01.pt as told"]
     assert task.value["restarts"] == 1
 
