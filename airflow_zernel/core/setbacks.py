@@ -44,8 +44,14 @@ class TriggerFailure(Model):
     transcript: Transcript | None = None  # for a worker that cannot read the record either
 
 
+class WrongTriggerer(Refused):
+    """The triggerer does not see a job that the worker sees, so waiting would not help."""
+
+
 def is_outage(error: ZernelError, failure: TriggerFailure | None) -> bool:
     """Whether a resumed worker's error is one to wait out. A permission that a job had for long may come back."""
+    if isinstance(error, WrongTriggerer):
+        return False
     return isinstance(error, Unreachable) or (failure is not None and failure.kind == "unanswered")
 
 
@@ -66,7 +72,7 @@ class Setbacks:
         self._store, self._log = store, log
 
     async def may_defer_again(self, failure: TriggerFailure, record: Record) -> bool:
-        """For a worker that sees the job. Raises `Refused` if the triggerer is set up wrongly."""
+        """For a worker that sees the job. Raises `WrongTriggerer` if the triggerer is set up wrongly."""
         failures = [*(await self._load()).failures, failure.kind]
         is_crash = failure.kind == "crashed"
         if failures.count(failure.kind) < (MAX_CRASHES if is_crash else MAX_DISAGREEMENTS):
@@ -76,7 +82,7 @@ class Setbacks:
         # Only a watcher moves these on, so some triggerer has reached the job.
         was_followed = bool(record.cursor or record.restarts) or record.phase == "running"
         if failure.kind == "denied" or not (is_crash or was_followed):
-            raise Refused(f"{failure.error}\nThis worker can reach the job. {FIX_THE_TRIGGERER}")
+            raise WrongTriggerer(f"{failure.error}\nThis worker can reach the job. {FIX_THE_TRIGGERER}")
         self._log.warning(f"The trigger keeps failing, so this worker follows the job from now on. {failure.error}")
         return False
 
