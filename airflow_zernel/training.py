@@ -67,11 +67,11 @@ def stopping() -> bool:
     in_job = "ZERNEL_SOCKET" in os.environ
     if in_job and not _sigterm["watched"] and threading.current_thread() is threading.main_thread():
         _sigterm["watched"] = True
-        previous, owner = signal.getsignal(signal.SIGTERM), os.getpid()
+        previous, owner, is_child = signal.getsignal(signal.SIGTERM), os.getpid(), _is_child_of_script()
 
         def notice(number: int, frame: Any) -> None:
             _sigterm["seen"] = True
-            if os.getpid() == owner:
+            if os.getpid() == owner and not is_child:
                 _report_sigterm()
             if callable(previous):
                 previous(number, frame)
@@ -112,6 +112,15 @@ def _send(**message: Any) -> None:
             return
         except OSError:  # a lost report must never fail the script
             _local.pid = None
+
+
+def _is_child_of_script() -> bool:
+    """Whether the job's own Python code started this process. A pool or a launcher ends its workers with SIGTERM."""
+    parent = f"/proc/{os.getppid()}"
+    with contextlib.suppress(OSError), open(f"{parent}/cmdline", "rb") as words:
+        is_shim = b"rank" in words.read().split(b"\0")
+        return not is_shim and os.path.samefile(f"{parent}/exe", "/proc/self/exe")
+    return False
 
 
 def _report_sigterm() -> None:

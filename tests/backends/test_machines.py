@@ -152,3 +152,30 @@ def test_a_sigterm_to_the_script_s_own_process_is_a_preemption(runner, site, han
     task = runner.run(source, launcher="direct", max_restarts=0, **site.arguments())
     assert task.value["restarts"] == 1
     assert "after preempted" in task.log
+
+
+@pytest.mark.parametrize("then_fails", [False, True])
+def test_a_script_s_sigterm_to_its_own_worker_is_no_preemption(runner, site, then_fails):
+    source = f"""
+        import multiprocessing, time
+        from airflow_zernel import training
+
+        def work(ready):
+            while not training.stopping():
+                ready.set()
+                time.sleep(0.05)
+
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("spawn")
+            ready = context.Event()
+            worker = context.Process(target=work, args=(ready,))
+            worker.start()
+            ready.wait()
+            worker.terminate()
+            worker.join()
+            if {then_fails}:
+                raise ValueError("a bad batch")
+        """
+    task = runner.run(source, launcher="direct", **site.arguments())
+    assert task.diagnosis["cause"] == "user_error" if then_fails else task.value["state"] == "succeeded"
+    assert "Restarting" not in task.log
