@@ -41,18 +41,24 @@ class _Printer:
         self._arguments, self._out = arguments, out
         self._counts: Counter[str] = Counter()
         self._recent, self._ranks_per_node = 0, 1
-        self._answered = False
+        self._answered = self._nodes_have_output = False
 
     async def print(self, job: Job) -> None:
-        self._ranks_per_node = job.record.spec.processes
-        if job.record.removed and job.record.transcript:
+        record = job.record
+        self._ranks_per_node = record.spec.processes
+        if not record.removed:
+            await self._print_from_nodes(job)
+        # A stop deletes pods, and their output with them, whatever `cleanup` says.
+        if record.verdict and record.transcript and not self._nodes_have_output:
             from airflow_zernel.bridge.database import StoredXComs
             from airflow_zernel.core.output.transcribing import replay
 
-            return await replay(job.record.transcript, StoredXComs(job.record.task), self, job.record.spec.log_dir)
-        if job.record.removed:
-            whole = f", and all of it is in {job.record.spec.log_dir}" if job.record.spec.log_dir else ""
-            raise Refused(f"{job.record.slot} has been cleaned up. Its output is in the task's log{whole}.")
+            await replay(record.transcript, StoredXComs(record.task), self, record.spec.log_dir)
+        elif record.removed:
+            whole = f", and all of it is in {record.spec.log_dir}" if record.spec.log_dir else ""
+            raise Refused(f"{record.slot} has been cleaned up. Its output is in the task's log{whole}.")
+
+    async def _print_from_nodes(self, job: Job) -> None:
         reading = asyncio.create_task(self._read(job))
         try:
             while True:
@@ -94,6 +100,7 @@ class _Printer:
 
     def _print_lines(self, batch: Lines) -> None:
         self._recent += sum(map(len, batch.lines))
+        self._nodes_have_output |= bool(batch.lines)
         if self._arguments.node not in (None, batch.node):
             return
         if batch.first is not None:
