@@ -50,7 +50,7 @@ def restart_after(record: Record, snapshot: Snapshot, diagnosis: Diagnosis, now:
         ran=snapshot.longest("ran"),
         kept=snapshot.saved or 0,
         advanced=_has_advanced(record, snapshot),
-        is_takeover=any(each.may_run for each in record.predecessors),
+        is_takeover=record.has_live_predecessor,
     )
 
 

@@ -24,7 +24,7 @@ def diagnose_loss(record: Record, snapshot: Snapshot) -> Diagnosis:
 def hand_over(record: Record, snapshot: Snapshot) -> Record:
     """Note what the next generation has to know about the lease of the one that ends."""
     if cannot_take_over(snapshot):
-        record = record.replace(is_blocked=any(each.may_run for each in record.predecessors))
+        record = record.replace(is_blocked=record.has_live_predecessor)
     if not record.lease:
         return record
     is_fenced = bool(record.stop and record.stop.dropped_at is not None and snapshot.is_silent)

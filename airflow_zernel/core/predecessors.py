@@ -1,15 +1,17 @@
-"""Watches the earlier generations that keep a job from starting, because they may still run on a disk of their own."""
+"""Stops the earlier generations that were given up while they may still run, and whose lease nobody has taken."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator
 
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.errors import Refused, Unreachable
 from airflow_zernel.core.facts import Lines, Node, Snapshot
-from airflow_zernel.core.losses import explain_block
+from airflow_zernel.core.job import Job
+from airflow_zernel.core.losses import explain_block, list_machines, way_out
 from airflow_zernel.core.record import Diagnosis, Predecessor, Record, Stop
 
 POLL_SECONDS = 5.0
@@ -25,6 +27,19 @@ async def watch(backend: Backend, record: Record) -> AsyncGenerator[Snapshot | L
             await asyncio.sleep(POLL_SECONDS)
     yield Snapshot(nodes, has_room=True)
     await asyncio.Event().wait()
+
+
+async def stop_all(job: Job) -> None:
+    """Ask once, for a job that has ended. A host that was cut off may have come back, and nothing else stops it."""
+    earlier = [_record_of(each, job.record) for each in job.record.predecessors if each.may_run]
+    limit = time.monotonic() + job.record.spec.stop_grace + POLL_SECONDS
+    while not all([await _stop(job.backend, each) for each in earlier]):
+        if time.monotonic() >= limit:
+            machines = list_machines(job.record)
+            return job.log.warning(f"Job {job.record.slot} may still be running on {machines}. {way_out(job.record)}")
+        await asyncio.sleep(1)
+    await job.update(Record.with_predecessors_ended)
+    return None
 
 
 async def _stop(backend: Backend, record: Record) -> bool:

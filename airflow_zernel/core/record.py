@@ -221,7 +221,7 @@ class Record(Model):
             previous.state != "succeeded" or self.spec.resume == "always"
         )
         is_url = "://" in (previous.checkpoint or "") and self.spec.checkpoint_dir and self.spec.resume != "never"
-        may_run = any(each.may_run for each in previous.predecessors)
+        may_run = previous.has_live_predecessor
         return self.replace(
             avoid=previous.avoid,
             checkpoint=previous.checkpoint if continues and is_url else None,
@@ -232,6 +232,10 @@ class Record(Model):
 
     def with_ended_leases(self, *names: str) -> Record:
         return self.replace(ended_leases=[*self.ended_leases, *names][-MAX_ENDED_LEASES:])
+
+    @property
+    def has_live_predecessor(self) -> bool:
+        return any(each.may_run for each in self.predecessors)
 
     def with_predecessors_ended(self) -> Record:
         return self.replace(predecessors=[each.replace(may_run=False) for each in self.predecessors], is_blocked=False)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.bridge.expansion import upstream_values
 from airflow_zernel.bridge.versions import FAILED_DEFERRAL, TaskDeferralError, TaskDeferralTimeout, is_resuming
+from airflow_zernel.core.errors import Unreachable
 from airflow_zernel.links import LINKS
 from airflow_zernel.operators.worker.owner import JobOwner
 
@@ -17,6 +18,9 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
     from airflow_zernel.operators.worker.execution import TaskExecution
+
+# They say where the job is. A task needs them again only if Airflow resumes it without its trigger's event.
+PLACE_FIELDS = ("target", "manifest", "conn_id", "namespace")
 
 
 def dag_folder(task: Any) -> Path:
@@ -31,6 +35,8 @@ def is_data(content: Any, seen_oids: set[int] | None) -> bool:
 
 class JobOperator(JobOwner):
     """An operator that owns a job. Each of Airflow's entry points leads to one `TaskExecution`."""
+
+    _unrendered: Sequence[str] = ()
 
     operator_extra_links = LINKS
     _execution: TaskExecution | None = None
@@ -90,8 +96,18 @@ class JobOperator(JobOwner):
                 super()._do_render_template_fields(parent, [name], context, jinja_env, seen_oids)
             except Exception:  # Airflow has logged it.
                 self.log.warning(f"{name} cannot be rendered now. The job keeps the value that it began with.")
-                setattr(self, name, None)
+                if name in PLACE_FIELDS:
+                    self._unrendered = [*self._unrendered, name]
+                else:
+                    setattr(self, name, None)
         return None
+
+    def _render_place(self, context: Context) -> None:
+        fields, self._unrendered = self._unrendered, []
+        if fields:
+            self._do_render_template_fields(self, fields, context, self.get_template_env(), set())
+        if self._unrendered:
+            raise Unreachable(f"The job cannot be found, since {self._unrendered[0]} cannot be rendered now.")
 
     def _render_text(self, template: str, context: Context, **settings: Any) -> str:
         """Render with the last newline kept, and as text even in a DAG that renders native objects."""

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_zernel import ZernelCancelOperator
+from airflow_zernel import ZernelCancelOperator, ZernelCleanupOperator
 from tests.support.fleets import LOST_AFTER, HostFleet, PodFleet
 from tests.support.inprocess import Try
 from tests.support.waiting import holds_for, wait_until
@@ -153,6 +153,25 @@ def test_a_clear_replaces_a_job_that_is_cut_off_and_makes_no_twin(fleet):
     assert second.value["restarts"] == 0
     assert "begins at step 0" not in second.log.rpartition("Submitting job")[2]
     fleet.assert_one_writer_at_a_time()
+
+
+@LONG
+@on("hosts")
+def test_a_clean_up_stops_a_host_that_comes_back_after_its_successor_failed(fleet, runner):
+    task = fleet.train(setup='[ "$ZERNEL_RESTART" = 0 ] || exit 1')
+    (lost,) = fleet.running_on()
+    fleet.machines.unplug(lost)
+    assert "setup" in task.diagnosis["message"]
+    task.state = "failed"
+    fleet.machines.plug(lost)
+    assert fleet.running_on() == [lost]
+
+    def collected():
+        cleanup = Try(runner, ZernelCleanupOperator, {"task_id": "cleanup", "target": task.operator.target}, "daily")
+        return [each["action"] for each in cleanup.value if each["done"]]
+
+    assert wait_until(collected, "the host to answer") == ["stop"]
+    assert (fleet.running_on(), collected()) == ([], [])
 
 
 @LONG

@@ -42,7 +42,7 @@ def test_the_reference_lists_every_argument_and_leads_to_its_meaning(name):
         assert names_in(listed) == arguments
         if name.startswith("targets.") or name.endswith(("Operator", "Sensor")):
             [(page, anchor)] = LINK.findall(meaning)
-            assert names_in(sections(REFERENCE.with_name(page))[anchor]) >= arguments
+            assert names_in(sections(REFERENCE.with_name(page or REFERENCE.name))[anchor]) >= arguments
 
 
 @pytest.mark.parametrize("command", public.commands())

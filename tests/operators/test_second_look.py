@@ -1,6 +1,7 @@
 """What a resumed task makes of its trigger's failure. `tests/lifecycle/test_bad_days.py` has it in a live Airflow."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from airflow.sdk.exceptions import TaskDeferred
@@ -34,3 +35,16 @@ def test_a_triggerer_that_never_sees_the_job_ends_the_task_in_one_error(deferred
 
     assert "This worker can reach the job" in str(ended.value), deferred.log
     assert not site.live()
+
+
+def test_a_crashed_trigger_s_job_is_found_once_its_target_can_be_rendered(deferred, site):
+    answers = iter([None, None])  # as from a secrets backend that is down, twice
+    context = {**deferred.context, "look_up": lambda: next(answers, str(site.state_dir)) or 1 // 0}
+    deferred._ti_context_from_server = SimpleNamespace(next_method="__fail__")
+    deferred.operator.target = {**site.target(), "state_dir": "{{ look_up() }}"}
+    deferred.operator.render_template_fields(context)
+
+    with pytest.raises(TaskDeferred):
+        deferred.operator.resume_execution("__fail__", {"error": "Trigger failure"}, context)
+    assert "Waiting: The job cannot be found, since target cannot be rendered now." in deferred.log
+    assert site.live()

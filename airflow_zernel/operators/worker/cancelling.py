@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from airflow_zernel.bridge import outcome, storage
+from airflow_zernel.core import predecessors
 from airflow_zernel.core.backend import Backend
 from airflow_zernel.core.backoff import retry_until_reachable
 from airflow_zernel.core.errors import Unreachable
@@ -46,8 +47,10 @@ async def end(job: Job, why: str, *, force: bool = False) -> None:
         job.log.info(f"Stopping job {job.record.name}.")
         stop = force_stop if force else stop_job
         await stop(Monitor(job, storage.open_url), Diagnosis(cause="cancelled", message=why))
-    if force and job.record.is_blocked:  # or its next try would wait for the same machines
+    if force and job.record.has_live_predecessor:  # or its next try would wait for the same machines
         await job.update(Record.with_predecessors_ended)
+    elif job.record.has_live_predecessor:
+        await predecessors.stop_all(job)
     await job.clean_up()
 
 

@@ -88,6 +88,8 @@ class Cleanup:
         except Exception as error:  # such as damaged files
             self._fail(job.record.slot, _text(error))
             return found
+        if action == "stop" and job.record.has_live_predecessor:  # It has warned. The machine may be off for good.
+            return found
         self._log.info(f"{_DONE[action]} job {job.record.slot}, whose task is {task_state or 'cleared or deleted'}.")
         return {**found, "done": True}
 
@@ -121,6 +123,8 @@ def action_for(job: Job, state: str) -> Action | None:
     record = job.record
     if record.is_expired(time.time()):
         return "forget"
+    if record.verdict and record.has_live_predecessor:
+        return "stop"
     if record.verdict:
         return "clean up" if job.needs_cleaning else None
     if state in END_STATES:

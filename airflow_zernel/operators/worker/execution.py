@@ -146,6 +146,7 @@ class TaskExecution:
         return self._attempt.try_number > max(self._attempt.max_tries - (self._operator.retries or 0), 0) + 1
 
     def _find_job(self) -> tuple[str, Backend]:
+        self._operator._render_place(self._context)
         with known_to_exist(), _without_collection():
             return self._task().slot, self._operator._backend()
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class JobOwner(BaseOperator):
-    """An operator that can turn its rendered arguments into a job. Both methods raise `BadSpec` for a wrong one."""
+    """An operator that can turn its rendered arguments into a job. It raises `BadSpec` for a wrong one."""
 
     deferrable: bool | None
     run_timeout: Any
@@ -26,6 +26,10 @@ class JobOwner(BaseOperator):
 
     def _describe(self, context: Context, scratch: Path, log: Log) -> tuple[Spec, dict[str, Member]]:
         """Return the spec, and the files to ship by their names in the bundle."""
+        raise NotImplementedError
+
+    def _render_place(self, context: Context) -> None:
+        """Try again the templates that `_backend` needs, if they failed at a resume. Raises `Unreachable`."""
         raise NotImplementedError
 
     def _backend(self) -> Backend:
