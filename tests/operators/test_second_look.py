@@ -9,6 +9,7 @@ from airflow.sdk.exceptions import TaskDeferred
 from airflow_zernel.bridge import registry
 from airflow_zernel.exceptions import TrainingFailed
 from tests.support.scripts import TICKER
+from tests.support.waiting import wait_until
 
 
 @pytest.fixture
@@ -47,4 +48,4 @@ def test_a_crashed_trigger_s_job_is_found_once_its_target_can_be_rendered(deferr
     with pytest.raises(TaskDeferred):
         deferred.operator.resume_execution("__fail__", {"error": "Trigger failure"}, context)
     assert "Waiting: The job cannot be found, since target cannot be rendered now." in deferred.log
-    assert site.live()
+    wait_until(site.live, "the job to run on")
