@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from airflow_zernel import ZernelTrainOperator, targets
-from airflow_zernel.agent.checkpoints.directory import CheckpointDir
+from airflow_zernel.agent.checkpoints.declared import DeclaredCheckpoints
 from airflow_zernel.backends.kubernetes import pod_phases
 from airflow_zernel.backends.kubernetes.common import names
 from airflow_zernel.bridge.connections.clusters import Cluster
@@ -107,4 +107,6 @@ def test_a_diagnosis_has_its_keys(runner, site):
 def test_a_declared_checkpoint_is_still_known(tmp_path):
     (tmp_path / ".zernel").mkdir()
     shutil.copy(V1 / "declared-0.json", tmp_path / ".zernel")
-    assert CheckpointDir(str(tmp_path), 0).declarations() == json.loads((V1 / "declared-0.json").read_text())
+    [stored] = json.loads((V1 / "declared-0.json").read_text())
+    [(checkpoint, job)] = DeclaredCheckpoints(tmp_path / ".zernel", "a-later-job", 0).all()
+    assert (str(checkpoint.path), checkpoint.written, job) == (stored["path"], stored["written"], None)

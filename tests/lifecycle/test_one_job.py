@@ -8,11 +8,12 @@ from tests.support.waiting import holds_for, wait_until
 
 # The first try's worker gets SIGKILL at its nth call of a backend's method.
 KILL = """
+    import dataclasses
     from airflow_zernel.bridge import registry
 
-    def die_there(context, backend_for=registry._make_backend):
-        def with_a_trap(*arguments):
-            backend, calls = backend_for(*arguments), []
+    def die_there(context, type_of=registry.type_of):
+        def with_a_trap(request):
+            backend, calls = type_of(request.target).make_backend(request), []
             real = getattr(backend, {method!r})
 
             async def trap(*arguments, **options):
@@ -26,7 +27,8 @@ KILL = """
             setattr(backend, {method!r}, trap)
             return backend
 
-        registry._make_backend = with_a_trap if context["ti"].try_number == 1 else backend_for
+        if context["ti"].try_number == 1:
+            registry.type_of = lambda target: dataclasses.replace(type_of(target), make_backend=with_a_trap)
 """
 # The point, and the try that starts the one job that ever runs.
 POINTS = {

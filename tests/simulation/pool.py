@@ -158,8 +158,8 @@ class _Pool(Pool):
         return (copy := copies.get(slot)) and {**copy, "record": copy["record"] and "..."}
 
     @staticmethod
-    def _all(copies, deployment):
-        return [copy for copy in copies.values() if copy["deployment"] == deployment]
+    def _all(copies, deployment, prefix):
+        return [copy for slot, copy in copies.items() if slot.startswith(prefix) and copy["deployment"] == deployment]
 
     @staticmethod
     def _store(copies, copy, replaces):
