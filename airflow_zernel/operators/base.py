@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 from airflow_zernel.bridge.expansion import upstream_values
 from airflow_zernel.bridge.versions import FAILED_DEFERRAL, TaskDeferralError, TaskDeferralTimeout, is_resuming
-from airflow_zernel.core.errors import Unreachable
 from airflow_zernel.links import LINKS
 from airflow_zernel.operators.worker.owner import JobOwner
 
@@ -103,6 +102,8 @@ class JobOperator(JobOwner):
         return None
 
     def _render_place(self, context: Context) -> None:
+        from airflow_zernel.core.errors import Unreachable
+
         fields, self._unrendered = self._unrendered, []
         if fields:
             self._do_render_template_fields(self, fields, context, self.get_template_env(), set())
