@@ -175,6 +175,9 @@ def lose_the_record(world):
             for _, agent in world.agents_on(machine):
                 agent.is_removed = agent.has_vanished = True
     target.changed()
+    if world.random.random() < 0.3:  # the worst case: no watcher remembers the job when the next attempt begins
+        kill(world)
+        clear(world)
 
 
 def _is_on_two_others(machine, holders):
