@@ -35,11 +35,12 @@ FIRST_FD = 113  # scripts use 3 to 9, and round numbers, for themselves
 TRAP_TIMEOUT = {True: 60.0, False: 2.0}  # for an EXIT trap, after a success or not
 DEFINITIONS_VARIABLE = "ZERNEL_SETUP_DEFINITIONS"
 OWN_NAMES = re.compile(r"__zernel.*|BASH.*|_|exit|FUNCNAME|PIPESTATUS|OLDPWD")
-SETS_ERREXIT = re.compile(r"(?m)(?:^|;)\s*set\s+(?:-\w*e|-o\s+errexit)")
 UNCHECKED = "setup has shell syntax that the agent cannot follow, so an error before && or | does not stop it."
+TRAP_CUT = "setup's EXIT trap was stopped after {:g} s. Move long work, such as an upload, to the end of the command."
 REPLACED = "setup replaced or ended its shell, as `exec` does, so nothing that it set holds for the job."
 
-# It prints entries that end with a NUL, and then an empty one.
+# It prints entries that end with a NUL, and then an empty one. In a trap, BASH_COMMAND stays the command that was
+# interrupted, and an `exit` there means that `setup` did not reach its end, whatever its code.
 BASH_DEFINITIONS = r"""__zernel_print() {
   local __zernel_name IFS=$'\n'
   printf 'options %s\n%s\0' "$__zernel_options" "$(shopt -p)"
@@ -53,12 +54,16 @@ BASH_DEFINITIONS = r"""__zernel_print() {
 }
 exit() {
   local __zernel_code=${1-$?}
-  if [ "$__zernel_code" = 0 ] && [ "$BASHPID" = $$ ] && [ -z "${__zernel_done-}" ]; then __zernel_finish; fi
+  if [ "$__zernel_code" = 0 ] && [ "$BASHPID" = $$ ] && [ -z "${__zernel_done-}" ]; then
+    [[ $BASH_COMMAND == *__zernel_not_in_a_trap* ]] || builtin exit 1
+    __zernel_finish
+  fi
   builtin exit "$__zernel_code"
 }
 __zernel_options=$(set +o); __zernel_print >&DEFINITIONS
 __zernel_finish() {
-  { __zernel_options=$(set +o); __zernel_done=1; set +euxv; } 2>/dev/null
+  { __zernel_options=$(set +o); __zernel_done=$-; set +euxv; trap - ERR; } 2>/dev/null
+  [[ $__zernel_done != *e* ]] || __zernel_options+=$'\nset -e'
   __zernel_print >&DEFINITIONS
   trap : TERM INT HUP
   __zernel_trap=$(trap -p EXIT)
@@ -151,6 +156,8 @@ class SetupShell:
         limit = time.monotonic() + TRAP_TIMEOUT[succeeded]
         while procfs.read(self._process.pid) and time.monotonic() < limit:
             time.sleep(0.02)
+        if procfs.read(self._process.pid):
+            self._warn.once("exit trap", TRAP_CUT.format(TRAP_TIMEOUT[succeeded]))
 
     def _checked_text(self, shell: str) -> str:
         def is_valid(text: str) -> bool:
@@ -177,8 +184,9 @@ class SetupShell:
         if self._bash:
             before, after = (_entries(part) for part in os.fsdecode(data).split("\0\0")[:2])
             changed = set(after.pop("options").splitlines()) - set(before["options"].splitlines())
-            state.options = sorted(line for line in changed if "errexit" not in line)
-            state.options += ["set -e"] if SETS_ERREXIT.search(self._text) and "set +e" not in self._text else []
+            state.options = sorted(line for line in changed if "errexit" not in line and line != "set -e")
+            # The shell began with -e, so only the text tells whether that is the user's wish too.
+            state.options += ["set -e"] if "set -e" in changed and strict.sets_errexit(self._text) else []
             state.definitions = {
                 key: text
                 for key, text in after.items()

@@ -24,7 +24,8 @@ CHECK = r"""__zernel_check() {
 # A command whose status is an answer: a test, a search, a variable such as $USE_GPU, or one that hides its errors.
 QUESTION = re.compile(
     r"""(\[\[?|\(\(|test|let|expr|read|type|hash|which|command\ -[vV]|declare\ -[fFp]|shopt\ -q|[efz]?grep|rg|cmp|diff
-        |pgrep|pidof|kill\ -0|id|getent|printenv|tty|mountpoint|findmnt|compgen|git\ (diff|grep)|systemctl.*\ is-\w+
+        |pgrep|pidof|pkill|killall|ps|lsof|fuser|ping|nc\ .*-\w*z\w*|jq\ .*-e|flock\ -n|python[\d.]*\ -c\ .*\bexit\(.*
+        |kill\ -0|id|getent|printenv|tty|mountpoint|findmnt|compgen|git\ (diff|grep)|systemctl.*\ is-\w+
         |dpkg\ -[sl]|rpm\ -q|pip3?\ show|module\ is-\w+|"?\$\{?\w+(:?-\w*)?\}?"?$)(\s|$)
         |.*((2|&)>\ ?/dev/null|>\ ?/dev/null\ 2>&1|>&\ ?/dev/null|2>&-)""",
     re.VERBOSE | re.DOTALL,
@@ -33,6 +34,7 @@ QUESTION = re.compile(
 EARLY_READER = re.compile(r"(head|read|cmp)\b|[ef]?grep .*(-\w*[qml]|--quiet|--max)|sed .*q\b|awk .*\bexit\b")
 OPERATOR = re.compile(r"&&|\|\||;;&?|;&|\|&|&>>?|<<<|<<-?|[<>]&|>[>|]|<>|[;&|()<>\n]")
 BLANKS = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
+SET_ERREXIT = re.compile(r"((then|else|do|\{) )*set( [-+]?\w+)* (-[a-zA-Z]*e[a-zA-Z]*|-\w*o errexit)")
 ASSIGNMENT = re.compile(r"\w+\+?=")
 SEPARATORS = ("", "\n", ";", "&", "&&", "||", "|", "|&", ")", ";;", ";&", ";;&")
 CLOSERS = ("", ")", "}", "then", "elif", "else", "fi", "do", "done", "esac", ";;", ";&", ";;&")
@@ -60,6 +62,19 @@ def with_checks(text: str, *, is_bash: bool) -> str | None:
             done = at
         return "".join([*pieces, text[done:]])
     return None
+
+
+def sets_errexit(text: str) -> bool:
+    """Whether the text itself has a `set -e`, and not only a subshell, a string or a heredoc in it."""
+    with contextlib.suppress(_NotUnderstood, RecursionError):
+        scanner, depth = _Scanner(text), 0
+        words: list[str] = []
+        while token := scanner.advance():
+            depth = max(depth + {"(": 1, ")": -1}.get(token, 0), 0)
+            words = [] if token in SEPARATORS else [*words, token]
+            if not depth and SET_ERREXIT.fullmatch(" ".join(words)):
+                return True
+    return False
 
 
 class _Scanner:

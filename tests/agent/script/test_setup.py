@@ -61,8 +61,34 @@ def test_its_pipefail_keeps_a_failed_training_from_succeeding(run):
     assert "code 3" in run(command="sh -c 'exit 3' | cat", setup="set -euo pipefail").diagnosis["message"]
 
 
-def test_its_own_error_handling_stays_out_of_the_command(run):
-    assert said(run(command="false; echo $A", setup="A=1")) == ["1"]
+@pytest.mark.parametrize("text", ["set -o pipefail -o errexit", "set -u -e", "set -e\nset +e\nfalse\nset -e"])
+def test_its_errexit_does_too(run, text):
+    assert "code 3" in run(command="sh -c 'exit 3'; echo done", setup=text).diagnosis["message"]
+
+
+@pytest.mark.parametrize("text", ["", "set -eu; set +o errexit", "cat > a.sh <<END\nset -e\nEND", "(\nset -e\n)"])
+def test_its_own_error_handling_stays_out_of_the_command(run, text):
+    assert said(run(command="false; echo $A", setup=f"A=1\n{text}")) == ["1"]
+
+
+@pytest.mark.parametrize("trap", ["'echo bye; exit' EXIT", "'exit 0' EXIT", "bye EXIT", "'echo bye; exit' ERR"])
+@pytest.mark.parametrize("line", ["ls no_such", "cd no_such && make"])
+def test_a_trap_that_exits_does_not_start_the_job_after_an_error(run, trap, line):
+    task = run(command="echo trained", setup=["bye() { echo bye; exit; }", f"trap {trap}", line])
+    assert "no_such" in task.diagnosis["message"]
+    assert "] trained" not in task.log
+
+
+def test_an_err_trap_stays_quiet_after_a_success(run):
+    task = run(command="echo trained", setup=["set -E", "trap 'echo alarm' ERR", "trap 'echo bye' EXIT"])
+    assert said(task) == ["trained"]
+    assert "] alarm" not in task.log
+
+
+def test_an_exit_trap_that_is_cut_short_is_named(run):
+    task = run(command="false", setup="trap 'sleep 600' EXIT")
+    assert task.error
+    assert setup.TRAP_CUT.format(2) in task.log
 
 
 def test_an_exit_trap_runs_after_the_job(run):
