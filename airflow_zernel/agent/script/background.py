@@ -1,9 +1,10 @@
 """Tells training that a command put in the background from what a finished training leaves behind.
 
-A leftover is training unless some other work has ended since it began. Work is a program with memory or CPU time of
+A leftover is training unless foreground work has ended since it began. Work is a program with memory or CPU time of
 its own: a shell, `sleep` and `tail` are none. Two checks correct that guess by what the leftover then does:
 
 - One that would be stopped is waited for while it computes. After `TRIAL` it is training, if it has written anything.
+  Only programs that are still running count, so a loop of short ones, such as `nvidia-smi`, does not compute.
 - One that is waited for is stopped once it has only listened on a socket for `TRIAL`, as a server does.
 """
 
@@ -42,9 +43,14 @@ def _is_work(process: Process) -> bool:
 
 
 def _program(process: Process) -> list[str]:
-    """Its words up to the first argument that is no flag, such as `python -u train.py`."""
+    """Its words up to the first argument that is no flag, such as `python -u train.py`, and its Python file.
+
+    The latter tells apart what a wrapper runs, as in `uv run train.py`.
+    """
+    pairs = zip(process.words, process.words[1:])
+    source = [word for before, word in pairs if word.endswith(".py") or before == "-m"][:1]
     count = next((index for index, word in enumerate(process.words[1:], 2) if not word.startswith("-")), None)
-    return process.words[:count]
+    return process.words[:count] + source
 
 
 class History:
@@ -55,7 +61,8 @@ class History:
         self._alive: dict[int, Process] = {}  # at the last look
         self._work: set[int] = set()  # those of them that have been work
         self._looked_at = procfs.now()
-        self._ended: list[tuple[Process, float]] = []  # the newest work, and when it was last seen
+        self._shells: dict[int, tuple[int, ...]] = {}  # those that each of them ran in
+        self._ended: list[tuple[Process, float, tuple[int, ...]]] = []  # the newest work, when last seen, its shells
         self._apart: set[int] = set()  # these were seen as children of a shell, so no work has started them
 
     def watch(self, script: int) -> None:
@@ -72,36 +79,43 @@ class History:
             now, alive = procfs.now(), {}
             pids = procfs.children(os.getpid())
             adopted = len(pids)
+            shells: dict[int, tuple[int, ...]] = dict.fromkeys(pids, ())
             for pid in pids:
                 if process := procfs.read(pid):
                     alive[pid] = process if process.words else self._alive.get(pid, process)  # it may be exiting
                     if pid in self._work or _is_work(process):
                         self._work.add(pid)
                     else:
-                        pids += procfs.children(pid)
+                        children = procfs.children(pid)
+                        shells.update(dict.fromkeys(children, (*shells[pid], pid)))
+                        pids += children
             gone = self._work - alive.keys()
-            self._ended = [*self._ended[-100:], *((self._alive[pid], self._looked_at) for pid in gone)]
+            ended = [(self._alive[pid], self._looked_at, self._shells[pid]) for pid in gone]
+            self._ended = [*self._ended[-1000:], *ended]
             self._work -= gone
             self._apart = {pid for pid in self._apart.union(pids[adopted:]) if os.path.exists(f"/proc/{pid}")}
             has_changed = alive.keys() != self._alive.keys()
-            self._alive, self._looked_at = alive, now
+            self._alive, self._shells, self._looked_at = alive, shells, now
             return has_changed
 
     def end(self, script: int) -> None:
-        """The script has ended just now."""
+        """The script has ended just now. Work whose shell runs on was not in the foreground."""
         with self._lock:
             if script in self._work:
                 self._work.remove(script)
-                self._ended.append((self._alive[script], procfs.now()))
+                self._ended.append((self._alive[script], procfs.now(), ()))
         self.look()
+        with self._lock:
+            self._ended = [each for each in self._ended if self._alive.keys().isdisjoint(each[2])]
 
     def has_outlived_work(self, leftover: Process, script: int, *, is_work: bool) -> bool:
-        if leftover.pid in self._apart and any(_program(work) == _program(leftover) for work, _ in self._ended):
+        programs = [_program(each) for each in procfs.tree(leftover.pid)] if leftover.pid in self._apart else []
+        if any(_program(work) in programs for work, _, _ in self._ended):
             return False  # one of several trainings
         margin = procfs.TICK if leftover.pid in self._apart else LAUNCH_SECONDS
         return any(
             work > leftover or seen_at > leftover.began_at + margin or (work.pid == script and not is_work)
-            for work, seen_at in self._ended
+            for work, seen_at, _ in self._ended
         )
 
 
@@ -116,7 +130,7 @@ class _Leftover:
         # The seconds that it was watched, and those since it was last busy and last not idle. A pause adds none.
         self._watched, self._since_busy, self._since_active = 0.0, math.inf, 0.0
         self._tree = procfs.tree(process.pid)
-        self._cpu, self._written = self._total_cpu(), self._total_written()
+        self._cpu, self._written = self._cpu_by_pid(), self._total_written()
         self.refresh()
 
     @property
@@ -133,8 +147,9 @@ class _Leftover:
         self.output = procfs.open_file(tree[-1].pid, 2) or self.output
         elapsed, window = time.monotonic() - self._measured_at, WINDOW if self._watched else GRACE
         if elapsed >= window:
-            before, self._cpu, self._measured_at = self._cpu, self._total_cpu(), time.monotonic()
-            share = 1 if any(procfs.waits_for_disk(each.pid) for each in tree) else abs(self._cpu - before) / elapsed
+            before, self._cpu, self._measured_at = self._cpu, self._cpu_by_pid(), time.monotonic()
+            used = sum(seconds - before.get(pid, 0) for pid, seconds in self._cpu.items())
+            share = 1 if any(map(procfs.waits_for_disk, before.keys() & self._cpu.keys())) else used / elapsed
             self._watched += window
             self._since_busy = 0 if share >= BUSY_SHARE else self._since_busy + window
             self._since_active = 0 if share >= IDLE_SHARE else self._since_active + window
@@ -155,8 +170,8 @@ class _Leftover:
             return False
         return all(procfs.is_listening(each.pid) for each in self._tree if not procfs.children(each.pid))
 
-    def _total_cpu(self) -> float:
-        return sum(each.cpu + procfs.seconds_held_up(each.pid) for each in self._tree)
+    def _cpu_by_pid(self) -> dict[int, float]:
+        return {each.pid: each.own_cpu + procfs.seconds_held_up(each.pid) for each in self._tree}
 
     def _total_written(self) -> int:
         return sum(procfs.bytes_written(each.pid) for each in self._tree)

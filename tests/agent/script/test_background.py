@@ -15,6 +15,8 @@ FILES = {
     "short.py": "import time; time.sleep(1.5)",
     "service.py": "import time; time.sleep(3600)",
     "launch.py": "import subprocess, sys; subprocess.Popen([sys.executable, *sys.argv[1:]])",
+    "one.sh": "python train.py $1; echo finished",
+    "poll.py": "import time\nwhile time.process_time() < 0.2: pass\nprint('GPU 99 %')",
     "tracked.py": "import launch, short",
 }
 
@@ -44,6 +46,8 @@ def start(runner, site):
         "python train.py $GATE & (sleep 2; touch soon) & python train.py soon",
         "python busy.py $GATE & python short.py",
         "while sleep 1; do :; done & python train.py $GATE &",
+        "(python short.py; touch soon; python train.py $GATE) & until [ -e soon ]; do sleep 0.1; done",
+        "bash one.sh $GATE & (sleep 2; touch soon) & bash one.sh soon",
     ],
 )
 def test_training_is_waited_for(start, site, line):
@@ -70,6 +74,7 @@ def test_it_is_waited_for_in_a_pod(runner, site):
         "python tracked.py service.py $GATE",
         "exec > >(cat); python service.py $GATE & python short.py",
         "python service.py $GATE & sleep 1; kill $!",
+        "python -W ignore service.py $GATE & python -W ignore short.py",
     ],
 )
 def test_what_a_finished_training_leaves_is_stopped(start, site, line):
@@ -77,6 +82,11 @@ def test_what_a_finished_training_leaves_is_stopped(start, site, line):
     assert task.value["state"] == "succeeded"
     assert WAITING not in task.log
     assert not site.live()
+
+
+def test_a_loop_that_polls_is_stopped_although_it_uses_the_cpu(start):
+    task = start("while true; do python poll.py >> gpu.log; sleep 1; done &\npython short.py", run_timeout=100)
+    assert task.value["state"] == "succeeded"
 
 
 def test_a_script_is_the_training_itself(run, site):
