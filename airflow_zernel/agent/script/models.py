@@ -20,12 +20,13 @@ if TYPE_CHECKING:
     from airflow_zernel.agent.plan import Plan
     from airflow_zernel.agent.reporting.journal import Journal
 
-# In a node's folder: the two places that a script can take for its own, and a file as old as the launch of the ranks.
-PLACES, LAUNCH_MARK = ("work", "script"), "launched"
+# In a node's folder: the two places that a script can take for its own, what `..` is from there, and a file as old as
+# the launch of the ranks.
+PLACES, LAUNCH_MARK = ("work", "script", "."), "launched"
 FORMATS = re.compile(
     r"\.(pt[hel2]?|pth?\.tar|safetensors|ckpt|distcp|nemo|gguf|ggml|onnx|engine|mar|h5|hdf5|keras|pb|tflite|mlmodel"
     r"|data-\d+-of-\d+|msgpack|flax|eqx|npz|pdparams|params|pkl|pickle|joblib|dill|sav|skops|ubj|xgb|bst|lgb|cbm"
-    r"|model|weights|rds)(\.(gz|bz2|xz|zst|z))?$|^(_checkpoint_metadata|manifest\.ocdbt)$"
+    r"|model|weights|rds|rdata|pmml|jld2|t7|trt)(\.(gz|bz2|xz|zst|z))?$|^(_checkpoint_metadata|manifest\.ocdbt)$"
 )
 NAMES = re.compile(r"model|weight|checkpoint|ckpt|adapter|booster")
 # Whatever their names, these are code, logs, settings, tables or pictures.
@@ -33,8 +34,10 @@ OTHER_FORMATS = re.compile(
     r"\.(py[cxi]?|ipynb|sh|c|cc|cpp|cu|h|o|so|log|out|err|lock|pid|md|html|ya?ml|toml|cfg|ini|[ct]sv|jsonl?|txt|parquet"
     r"|arrow|png|jpe?g|gif|svg|pdf|wav|mp[34]|wandb)$|tfevents"
 )
-# torch.save, a pickle, HDF5, GGUF, XGBoost's JSON and LightGBM's text.
-CONTENTS = re.compile(rb'PK\x03\x04.*data\.pkl|\x80[\x02-\x05]|\x89HDF|GGUF|\{\s*"learner"|tree\nversion=', re.DOTALL)
+# torch.save, Stable-Baselines3's zip, a pickle, HDF5, GGUF, XGBoost's JSON and LightGBM's text.
+CONTENTS = re.compile(
+    rb'PK\x03\x04(.*data\.pkl|.{26}data\{)|\x80[\x02-\x05]|\x89HDF|GGUF|\{\s*"learner"|tree\nversion=', re.DOTALL
+)
 NOT_OUTPUT = re.compile(r"\.git|\.cache|__pycache__|(site|dist)-packages|node_modules|(models|datasets)--.+")
 URL_AS_FOLDER = re.compile(r"[a-z][\w+.-]*:")  # what `os.makedirs("s3://...")` begins with
 MIN_INTERVAL, TIME_SHARE = 1.0, 0.01  # between searches, and how much of the time they may take
@@ -48,10 +51,11 @@ def find(root: Path, since: int) -> Iterator[Path]:
 
 def with_companions(root: Path, since: int) -> set[Path]:
     """Return the models, and the new files beside and below them, such as a configuration and a tokenizer."""
-    folders = {model.parent for model in find(root, since)}
+    found = set(find(root, since))
+    folders = {model.parent for model in found} - ({root} if _is_node_folder(root) else set())
     trees = folders - {root}
     files = _new_files(root, since) if folders else ()
-    return {file for file in files if file.parent in folders or not trees.isdisjoint(file.parents)}
+    return found | {file for file in files if file.parent in folders or not trees.isdisjoint(file.parents)}
 
 
 def move(files: set[Path], root: Path, destination: Path) -> None:
@@ -68,9 +72,15 @@ def launch_time(folder: Path) -> int | None:
     return None
 
 
+def _is_node_folder(root: Path) -> bool:
+    """It has the other places, and the agent's own files, which are no model's companions."""
+    return root.name not in PLACES and launch_time(root) is not None
+
+
 def _new_files(root: Path, since: int) -> Iterator[Path]:
     """It follows no link and enters no other disk, since what is there outlives the job."""
     folders = [root]
+    other_places = [root / place for place in PLACES] if _is_node_folder(root) else []
     for folder in folders:
         with contextlib.suppress(OSError):
             entries = list(os.scandir(folder))
@@ -80,7 +90,8 @@ def _new_files(root: Path, since: int) -> Iterator[Path]:
             for entry in entries:
                 with contextlib.suppress(OSError):
                     if entry.is_dir(follow_symlinks=False):
-                        folders += [] if NOT_OUTPUT.fullmatch(entry.name) else [Path(entry)]
+                        is_skipped = NOT_OUTPUT.fullmatch(entry.name) or Path(entry) in other_places
+                        folders += [] if is_skipped else [Path(entry)]
                     elif entry.is_file(follow_symlinks=False) and entry.stat().st_ctime_ns > since:
                         yield Path(entry)
 
@@ -147,7 +158,8 @@ class ModelWatch:
             fix = 'Have the script save in checkpoint_dir, for example with args=["--output_dir", "{checkpoint_dir}"].'
         else:
             fix = f'Set checkpoint_dir to {place}, and pass it on, as in args=["--output_dir", "{{checkpoint_dir}}"].'
-        text = f"{name} looks like a model, and is in the working directory, so it {fate}. {fix}"
+        where = "beside" if root == self._folder else "in"
+        text = f"{name} looks like a model, and is {where} the working directory, so it {fate}. {fix}"
         self._journal.warn.once("model", text)
 
     def _conclude(self, succeeded: bool) -> None:
@@ -162,7 +174,7 @@ class ModelWatch:
                 return
             if self._roots[len(PLACES) :]:  # a `cwd` in the image, which ends with the container
                 move(with_companions(self._directory, self._since or 0), self._directory, self._roots[0])
-            inside = Path(root.name if root in self._roots[: len(PLACES)] else PLACES[0], name)
+            inside = Path(root.relative_to(self._folder) if root in self._roots[: len(PLACES)] else PLACES[0], name)
             until = time.strftime("%Y-%m-%d", time.gmtime(time.time() + plan.kept_days * 86400))
             here, there = self._folder / inside, Path(plan.kept_folder, inside)
             if plan.cleanup == "always" or (plan.cleanup == "on_success" and succeeded):

@@ -43,6 +43,7 @@ def kept_path(task):
         ("checkpoints/10", b"", True),
         ("forest.joblib.gz", b"", True),
         ("final", pickle.dumps({}), True),
+        ("ppo_cartpole.zip", b"PK\3\4" + bytes(26) + b'data{\n "policy_class"', True),
         ("ranker.json", b'{"learner":{', True),
         ("ranker.txt", b"tree\nversion=v4", True),
         ("s3:/bucket/run/anything.json", b"", True),
@@ -98,6 +99,14 @@ def test_a_failed_jobs_model_is_kept_too(run):
 def test_a_model_beside_a_script_that_was_shipped_alone_is_kept(run):
     task = run("import pathlib; pathlib.Path(__file__).with_name('model.pt').write_text('weights')")
     assert kept_path(task).read_text() == "weights"
+
+
+@pytest.mark.parametrize("names", [["../model.pt"], ["../outputs/model.pt", "../outputs/config.json"]])
+def test_so_is_one_beside_the_working_directory(run, site, names):
+    task = run(SAVE, args=["/", *names])
+    assert kept_path(task).read_text() == "weights"
+    assert "is beside the working directory" in task.log
+    assert {file.name for file in site.state_dir.glob("kept/**/*.*")} == {Path(name).name for name in names}
 
 
 def test_without_clean_up_it_stays_where_it_is(run):
