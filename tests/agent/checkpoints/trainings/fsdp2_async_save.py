@@ -34,7 +34,7 @@ for step in range(first + 1, 13):
         if saving:
             saving.result()
         saving = dcp.async_save(state(step), checkpoint_id=f"{folder}/step-{step}", process_group=for_saves)
-    if step == 10:
+    if step == 10 and saving:  # so that the pause finds step 8 saved
         saving.result()
     after_step(step)
 saving.result()
