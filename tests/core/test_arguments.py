@@ -37,6 +37,8 @@ GIVEN = {
     "no_retry_on": ["user_error"],
     "stop_on_nan": True,
     "checkpoint_dir": "/out",
+    "checkpoint_pattern": ["model_{step}.ubj"],
+    "checkpoint_backups": False,
     "resume_args": ["--resume"],
     "resume": "always",
     "metric_patterns": {"loss": "loss (.*)"},
