@@ -4,9 +4,9 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-from airflow.sdk.exceptions import TaskDeferred
 
 from airflow_zernel.bridge import registry
+from airflow_zernel.bridge.versions import TaskDeferred
 from airflow_zernel.exceptions import TrainingFailed
 from tests.support.scripts import TICKER
 from tests.support.waiting import wait_until
