@@ -16,7 +16,7 @@ import shlex
 import signal
 import threading
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from airflow_zernel.agent import processes
 from airflow_zernel.agent.script import procfs
@@ -53,6 +53,12 @@ def _program(process: Process) -> list[str]:
     return process.words[:count] + source
 
 
+class _EndedWork(NamedTuple):
+    process: Process
+    seen_at: float  # for the last time
+    shells: tuple[int, ...]  # that it ran in
+
+
 class History:
     """Remembers the work that ran below this process. It looks into shells and wrappers, and not into the work."""
 
@@ -62,7 +68,7 @@ class History:
         self._work: set[int] = set()  # those of them that have been work
         self._looked_at = procfs.now()
         self._shells: dict[int, tuple[int, ...]] = {}  # those that each of them ran in
-        self._ended: list[tuple[Process, float, tuple[int, ...]]] = []  # the newest work, when last seen, its shells
+        self._ended: list[_EndedWork] = []  # only the newest
         self._apart: set[int] = set()  # these were seen as children of a shell, so no work has started them
 
     def watch(self, script: int) -> None:
@@ -90,7 +96,7 @@ class History:
                         shells.update(dict.fromkeys(children, (*shells[pid], pid)))
                         pids += children
             gone = self._work - alive.keys()
-            ended = [(self._alive[pid], self._looked_at, self._shells[pid]) for pid in gone]
+            ended = [_EndedWork(self._alive[pid], self._looked_at, self._shells[pid]) for pid in gone]
             self._ended = [*self._ended[-1000:], *ended]
             self._work -= gone
             self._apart = {pid for pid in self._apart.union(pids[adopted:]) if os.path.exists(f"/proc/{pid}")}
@@ -103,14 +109,14 @@ class History:
         with self._lock:
             if script in self._work:
                 self._work.remove(script)
-                self._ended.append((self._alive[script], procfs.now(), ()))
+                self._ended.append(_EndedWork(self._alive[script], procfs.now(), ()))
         self.look()
         with self._lock:
-            self._ended = [each for each in self._ended if self._alive.keys().isdisjoint(each[2])]
+            self._ended = [each for each in self._ended if self._alive.keys().isdisjoint(each.shells)]
 
     def has_outlived_work(self, leftover: Process, script: int, *, is_work: bool) -> bool:
         programs = [_program(each) for each in procfs.tree(leftover.pid)] if leftover.pid in self._apart else []
-        if any(_program(work) in programs for work, _, _ in self._ended):
+        if any(_program(each.process) in programs for each in self._ended):
             return False  # one of several trainings
         margin = procfs.TICK if leftover.pid in self._apart else LAUNCH_SECONDS
         return any(
