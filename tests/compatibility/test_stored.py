@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from airflow_zernel import ZernelTrainOperator, targets
+from airflow_zernel.agent.checkpoints import declarations
 from airflow_zernel.agent.checkpoints.declared import DeclaredCheckpoints
 from airflow_zernel.backends.kubernetes import pod_phases
 from airflow_zernel.backends.kubernetes.common import names
@@ -104,9 +105,12 @@ def test_a_diagnosis_has_its_keys(runner, site):
     assert pushed["cause"] == stored["cause"]
 
 
-def test_a_declared_checkpoint_is_still_known(tmp_path):
+def test_a_declared_checkpoint_is_still_known(tmp_path, monkeypatch):
+    read = []
+    monkeypatch.setattr(declarations, "is_unchanged", read.append)
     (tmp_path / ".zernel").mkdir()
     shutil.copy(V1 / "declared-0.json", tmp_path / ".zernel")
     [stored] = json.loads((V1 / "declared-0.json").read_text())
     [(checkpoint, job)] = DeclaredCheckpoints(tmp_path / ".zernel", "a-later-job", 0).all()
+    assert read == [stored]
     assert (str(checkpoint.path), checkpoint.written, job) == (stored["path"], stored["written"], None)

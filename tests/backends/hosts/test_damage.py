@@ -37,7 +37,8 @@ def test_output_does_not_fill_a_small_disk(pool, hosts, account):
         open("model", "wb").write(bytes(2**24))
     """
     seen = pool(account.login, hosts="gpu1", state_dir="~/small/state").run(new_record(script))
-    assert seen.states == ["succeeded"] and any(line.startswith("99999 ") for line in seen.lines)
+    printed = [line for line in seen.lines if line[:1].isdigit()]  # the agent's notes on the model come after them
+    assert seen.states == ["succeeded"] and printed[-1].startswith("99999 ")
 
 
 @pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 0)], ids=["deleted", "truncated"])
