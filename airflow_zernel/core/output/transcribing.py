@@ -27,6 +27,8 @@ MAX_PACKED_IN_RECORD = 128 * 1024
 MOVE_INTERVAL = 4.0
 MAX_WHOLE_LOGS = 4
 KEY_PREFIX = "_zernel_log_"
+# It lists the other XComs. Airflow cannot, and a trigger that ends may leave some that no transcript names.
+LIST_KEY = KEY_PREFIX + "keys"
 
 BEGINNING = "The job's output, as the triggerer saw it. Airflow cannot show the triggerer's own log here."
 END = "End of the job's output."
@@ -52,6 +54,7 @@ class Transcriber:
     def __init__(self, log: Log, store: TaskStore, whole_log: str) -> None:
         self._log, self._store, self._whole_log, self._id = log, store, whole_log, uuid.uuid4().hex
         self._base: Transcript | None = None  # the stored transcript that this one follows on from
+        self._deleted: set[str] = set()  # of the XComs that may still be listed
         self._has_warned = False
         self._moving, self._is_due = asyncio.Lock(), asyncio.Event()
         self._begin_from(None)
@@ -104,7 +107,10 @@ class Transcriber:
         """Delete the XComs that neither the stored transcript nor this one needs."""
         unused = self._keys - _keys([*self._pieces, *(self._base.pieces if self._base else ())])
         self._keys -= unused
-        await _delete(self._store, unused)
+        with contextlib.suppress(Exception):  # What is left stays listed.
+            for key in unused:
+                await self._store.delete(key)
+                self._deleted.add(key)
 
     def _begin_from(self, stored: Transcript | None) -> None:
         self._base = stored
@@ -150,10 +156,17 @@ class Transcriber:
         packed = [await _read(self._store, piece) for piece in batch]
         if not packed[0]:  # Airflow has wiped it, as it does between tries.
             return self._replace(batch[:1], batch[0].left_out())
-        self._keys.add(key := KEY_PREFIX + uuid.uuid4().hex)
+        key = await self._list_new_key()
         await self._store.set(key, " ".join(packed))
         lines, size = sum(piece.lines for piece in batch), sum(piece.size for piece in batch)
         return self._replace(batch, Piece(lines=lines, size=size, key=key))
+
+    async def _list_new_key(self) -> str:
+        key, listed = KEY_PREFIX + uuid.uuid4().hex, await _listed(self._store)
+        self._deleted &= listed
+        await self._store.set(LIST_KEY, [*(listed - self._deleted), key])
+        self._keys.add(key)
+        return key
 
     def _replace(self, old: list[Piece], new: Piece) -> None:
         """It does nothing if some of the old pieces have been left out meanwhile."""
@@ -185,7 +198,13 @@ async def replay(transcript: Transcript, store: TaskReader, log: Log, log_dir: s
 
 
 async def discard(transcript: Transcript, store: TaskStore) -> None:
-    await _delete(store, _keys(transcript.pieces))
+    """Delete the XComs of a transcript that has been logged, and those that its triggers left behind."""
+    with contextlib.suppress(Exception):  # What is left goes with the task's other XComs.
+        listed = await _listed(store)
+        for key in listed | _keys(transcript.pieces):
+            await store.delete(key)
+        if listed:
+            await store.delete(LIST_KEY)
 
 
 def _gap(lines: int, transcript: Transcript, log_dir: str | None) -> str:
@@ -226,7 +245,5 @@ async def _read(store: TaskReader, piece: Piece) -> str:
     return str(await store.get(piece.key) or "") if piece.key else piece.packed
 
 
-async def _delete(store: TaskStore, keys: Iterable[str]) -> None:
-    with contextlib.suppress(Exception):  # What is left goes with the task's other XComs.
-        for key in keys:
-            await store.delete(key)
+async def _listed(store: TaskReader) -> set[str]:
+    return set(await store.get(LIST_KEY) or ())

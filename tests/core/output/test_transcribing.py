@@ -1,6 +1,8 @@
 """A transcript has every line once, or counts it, and its size is bounded wherever it is kept."""
 
 import asyncio
+import contextlib
+import itertools
 import random
 import re
 
@@ -72,6 +74,59 @@ async def test_six_megabytes_are_whole_across_triggerers_and_leave_no_xcom(xcoms
     assert len(xcoms.values) <= 10
     await transcribing.discard(transcript, xcoms)
     assert xcoms.values == {}
+
+
+class XComsOfADyingTrigger:
+    """They carry out so many requests, and the last one's answer does not arrive."""
+
+    def __init__(self, xcoms, requests):
+        self._xcoms, self.requests_left = xcoms, requests
+
+    def __getattr__(self, name):
+        async def request(*arguments):
+            answer = await getattr(self._xcoms, name)(*arguments)
+            self.requests_left -= 1
+            if not self.requests_left:
+                raise Died
+            return answer
+
+        return request
+
+
+class Died(BaseException):
+    pass
+
+
+@run
+async def test_a_trigger_that_dies_at_any_request_leaves_no_xcom_and_loses_no_line(xcoms):
+    for requests in itertools.count(1):
+        dying = XComsOfADyingTrigger(xcoms, requests)
+        first, transcript, cursor = Transcriber(ListLog(), dying, "here"), None, 0
+        with contextlib.suppress(Died):
+            for end in (700, 1400, 2100):
+                await write(first, range(cursor, end))
+                transcript, cursor = stored(first), end
+        second = Transcriber(ListLog(), xcoms, "there")
+        second.take_up(transcript)
+        await write(second, range(cursor, 3000))
+        transcript = stored(second)
+
+        assert (await page(transcript, xcoms))[1:] == (list(range(3000)), 0)
+        await transcribing.discard(transcript, xcoms)
+        assert xcoms.values == {}, f"after request {requests}"
+        if dying.requests_left:
+            break
+    assert requests > 5
+
+
+@run
+async def test_the_list_of_xcoms_does_not_grow_with_the_log(xcoms):
+    transcriber = Transcriber(ListLog(), xcoms, "here")
+    for first in range(0, 7000, 700):
+        await write(transcriber, range(first, first + 700))
+        stored(transcriber)
+
+    assert len(await xcoms.get(transcribing.LIST_KEY)) <= 3
 
 
 @run
