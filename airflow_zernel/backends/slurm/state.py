@@ -82,7 +82,8 @@ class _Job:
         row, state = self._row, self._state
         is_ours = "forced" in self._marks or ("stop" in self._marks and not self._hosts)
         if state == "CANCELLED" and not is_ours:
-            return Fault("cancelled", f"Someone cancelled {self._title}, as with scancel.")
+            by = "someone, as with scancel" if self._hosts else "someone, or by Slurm because it could not be launched"
+            return Fault("cancelled", f"{self._title} was cancelled by {by}.")
         if "time_limit" in self._marks or state == "TIMEOUT":
             return Fault("time_limit", f"{self._title} has reached its time limit.")
         if state == "PREEMPTED" or ("suspended" in self._marks and self._has_ending("peer_lost")):
