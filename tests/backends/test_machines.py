@@ -26,11 +26,6 @@ def resumed_steps(task):
 
 
 @pytest.fixture
-def shared(hosts):
-    return hosts.new_shared_folder()
-
-
-@pytest.fixture
 def pool_job(runner, site, hosts, shared):
     target = site.arguments(hosts=hosts.names, lost_after=LOST_AFTER)
     return runner.start(COUNTER, **counting(shared.there, site.gate), **target).wait_for_log("restart 0 saved")

@@ -21,11 +21,6 @@ SCRIPT = """
 
 
 @pytest.fixture
-def shared(site):
-    return site.hosts.new_shared_folder()
-
-
-@pytest.fixture
 def follow(command, site, tmp_path):
     """Starts `logs --follow` on a task's job, by the name that the task's log gives it first."""
     started = []

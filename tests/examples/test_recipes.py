@@ -45,11 +45,6 @@ def epochs(log):
 
 
 @pytest.fixture
-def shared(site):
-    return site.hosts.new_shared_folder()
-
-
-@pytest.fixture
 def adapt(site, shared, lake):
     """Returns a recipe's text for this site. `fault_at` is explained in recipes/fault/sitecustomize.py."""
     (shared.here / "sitecustomize.py").write_text((FOLDERS / "fault/sitecustomize.py").read_text())

@@ -39,6 +39,7 @@ def test_three_faults_cost_one_setup_and_no_new_place(train):
     assert re.findall(r"\[rank 0\] from (\S+)", task.log) == ["scratch", "step-1.pt", "step-2.pt", "step-3.pt"]
     assert "[rank 1] from step-3.pt as told" in task.log
     assert "Restarting all ranks (restart 3), after port_in_use (rank 0 on node 0)" in task.log
+    assert "Free the port" not in task.log  # That advice is for a job that has failed.
     assert re.search(r"has restarted in place \(restart 3: port_in_use on \S+\)", task.log)
 
 

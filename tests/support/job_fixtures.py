@@ -34,3 +34,9 @@ def site(request, tmp_path):
     site = sites.make(getattr(request, "param", "local"), request.getfixturevalue, tmp_path)
     yield site
     site.close()
+
+
+@pytest.fixture
+def shared(site):
+    """A new folder that all of the site's hosts mount."""
+    return site.hosts.new_shared_folder()

@@ -307,8 +307,9 @@ def test_a_time_to_live_stands_only_if_nobody_waits_for_the_verdict(spec, kind, 
     assert ("ttlSecondsAfterFinished" in str(body)) != waits
 
 
-def test_pods_and_gpus_are_counted(spec):
-    job = with_container(resources={"limits": {"nvidia.com/gpu": "4", "cpu": 8}})
+@pytest.mark.parametrize("resource", ["nvidia.com/gpu", "nvidia.com/mig-1g.10gb", "volcano.sh/vgpu"])
+def test_pods_and_gpus_are_counted(spec, resource):
+    job = with_container(resources={"limits": {resource: "4", "cpu": 8}})
     replicated = [{"replicas": 2, "template": {"spec": {**job["spec"], "parallelism": 3}}}]
     counted = spec({"apiVersion": "jobset.x-k8s.io/v1alpha2", "kind": "JobSet", "spec": {"replicatedJobs": replicated}})
     assert (counted.nodes, counted.gpus) == (6, 24)
