@@ -11,7 +11,7 @@ from pathlib import Path
 from tests.gpu.cases import CASES
 from tests.gpu.machine import Machine
 
-TIME_LIMIT = 280
+TIME_LIMIT = 480
 
 
 def main():

@@ -39,7 +39,7 @@ def a_card_that_someone_else_uses_is_not_leased(machine):
 
 
 def a_model_trains_under_torchrun(machine):
-    status = machine.start("train", launcher="torchrun").wait_until_ended("succeeded")
+    status = machine.start("train", launcher="torchrun", procs_per_node=2).wait_until_ended("succeeded")
 
     assert status["result"]["backend"] == ("nccl" if machine.is_gpu_for("NCCL") else "gloo")
     assert status["step"] == 20
@@ -93,6 +93,24 @@ def a_bad_index_in_a_kernel_blames_the_script(machine):
     machine.expect_cause(job, "user_error", error)
 
 
+def a_rank_that_fails_is_blamed_and_not_its_peer(machine):
+    job = machine.start("fail_in_rank_1", launcher="torchrun", procs_per_node=2)
+    job.wait_until_ended("failed")
+
+    machine.is_gpu_for("NCCL's error in the peer")
+    machine.expect_cause(job, "user_error", "KeyError: 'label'", rank=1)
+
+
+def a_timeout_names_the_rank_that_did_not_arrive(machine):
+    job = machine.start("keep_rank_0_waiting", launcher="torchrun", procs_per_node=2)
+    job.wait_until_ended("failed")
+
+    if machine.is_gpu_for("NCCL's watchdog, and the dumps of its flight recorder"):
+        entered = job.status["collectives"]
+        assert entered["0"]["0"] == entered["1"]["0"] + 1
+    machine.expect_cause(job, "network", "in load_batch", rank=1)
+
+
 def a_hang_shows_its_stack(machine):
     job = machine.start("hang", stall_timeout=4)
     job.wait_for(lambda: job.has_ended, "the job's end")
@@ -100,7 +118,7 @@ def a_hang_shows_its_stack(machine):
     assert job.status["ending"]["reason"] == "stalled"
     if machine.is_gpu_for("a wait inside CUDA"):
         assert "in synchronize" in job.status["stacks"]["0"]
-    machine.expect_cause(job, "stalled", "in wait_in_vain")
+    machine.expect_cause(job, "stalled", "in wait_in_vain", rank=None)
     machine.wait_until_free()
 
 
@@ -167,6 +185,8 @@ CASES = [
     running_out_of_memory_gets_its_cause,
     a_stop_frees_the_memory,
     a_stopped_job_resumes_from_its_checkpoint,
+    a_rank_that_fails_is_blamed_and_not_its_peer,
+    a_timeout_names_the_rank_that_did_not_arrive,
     # These disturb the card most, so they come last.
     a_bad_index_in_a_kernel_blames_the_script,
     a_hang_shows_its_stack,

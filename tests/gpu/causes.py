@@ -11,13 +11,14 @@ def missing_packages():
     return [package for package, module in modules.items() if not importlib.util.find_spec(module)]
 
 
-def check(cause, shown, status):
+def check(cause, shown, rank, status):
     from airflow_zernel.agent.snapshot import Node
     from airflow_zernel.core.diagnosis import diagnose
     from tests.support.facts import record, snapshot
 
     diagnosis = diagnose(record(nodes=1), snapshot(Node(0, "ended", "gpu0", status=status)))
     assert diagnosis.cause == cause, f"the cause should be {cause}, and is: {diagnosis}"
+    assert diagnosis.rank == rank, f"the rank should be {rank}: {diagnosis}"
     assert shown in diagnosis.message, f"{shown!r} is missing from: {diagnosis}"
 
 

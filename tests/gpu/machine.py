@@ -82,9 +82,9 @@ class Machine:
     def used_mebibytes(self):
         return int(dict(_query("uuid,memory.used"))[self.uuid].split()[0])
 
-    def expect_cause(self, job, cause, shown):
+    def expect_cause(self, job, cause, shown, rank=0):
         """`shown` must be in the status, and in the message that a user would get."""
-        failure = {"cause": cause, "shown": shown, "status": job.status}
+        failure = {"cause": cause, "shown": shown, "rank": rank, "status": job.status}
         self.failures.append(failure)
         assert shown in json.dumps(job.status), f"the status lacks {shown!r}"
         if missing := causes.missing_packages():

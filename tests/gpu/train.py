@@ -1,5 +1,6 @@
 """What the ranks do: `train.py TASK DEVICE [ARGUMENT]`. Each task imports PyTorch itself, since two prepare first."""
 
+import datetime
 import json
 import os
 import signal
@@ -29,7 +30,7 @@ def train(device):
 
     from airflow_zernel import training
 
-    torch.distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+    _join(torch, device)
     torch.manual_seed(0)
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 1).to(device))
     losses = []
@@ -39,6 +40,29 @@ def train(device):
         training.report(step=step, loss=losses[-1].item())
     training.result(backend=torch.distributed.get_backend(), first_loss=losses[0].item())
     torch.distributed.destroy_process_group()
+
+
+def fail_in_rank_1(device):
+    import torch
+
+    _join(torch, device)
+    if torch.distributed.get_rank() == 1:
+        raise KeyError("label")
+    _add_up(torch, device)
+
+
+def keep_rank_0_waiting(device):
+    import torch
+
+    _join(torch, device)
+    torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3))
+    if torch.distributed.get_rank() == 1:
+        load_batch()
+    _add_up(torch, device)
+
+
+def load_batch():
+    threading.Event().wait(HOLD_SECONDS)
 
 
 def compute(device, mebibytes):
@@ -127,6 +151,18 @@ def save_and_resume(device):
         training.result(first_step=saved["step"] + 1, loaded_on=loaded_on, weights=model.weight.tolist())
     else:
         _hold(weights=model.weight.tolist())
+
+
+def _join(torch, device):
+    """NCCL refuses two ranks on one card, unless it takes them to be on different hosts. It then uses sockets."""
+    os.environ["NCCL_HOSTID"] = f"host-{os.environ['RANK']}"
+    torch.distributed.init_process_group("nccl" if device == "cuda" else "gloo")
+    assert _add_up(torch, device) == torch.distributed.get_world_size()
+
+
+def _add_up(torch, device):
+    torch.distributed.all_reduce(total := torch.ones(1, device=device))
+    return total.item()
 
 
 def _step(torch, model, device):
