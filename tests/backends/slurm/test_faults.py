@@ -65,7 +65,7 @@ def test_a_persons_scancel_of_a_waiting_job_is_not_undone(train, site, slurm):
 
     slurm.admin(f"scancel {site.jobs()[0].id}")
 
-    assert "was cancelled by someone, or by Slurm" in str(task.error)
+    assert "cancelled" in str(task.error)
     assert task.log.count("is Slurm job") == 1
 
 

@@ -108,6 +108,13 @@ def test_the_end_of_a_job_is_read(seen, presence, causes):
     assert not snapshot.says("succeeded")
 
 
+@pytest.mark.parametrize("has_begun", [True, False])
+def test_a_job_that_never_began_may_have_been_cancelled_by_slurm_itself(has_begun):
+    fault = snapshot_of(facts("CANCELLED", has_begun=has_begun), [None]).fault
+
+    assert (fault.cause, "or by Slurm" in fault.message) == ("cancelled", not has_begun)
+
+
 def test_a_node_that_was_signalled_has_not_ended_until_slurm_says_why():
     seen = {**facts(None, is_over=True), "end": None}
 

@@ -68,7 +68,8 @@ class Task:
     def wait_until_its_worker_has_left(self, try_number):
         """Airflow fails a task that resumes before the scheduler has heard that it deferred."""
         self.wait("deferred", try_number=try_number)
-        heard = re.compile(rf"TaskInstance Finished: dag_id={self.run.dag_id}, .* try_number={try_number},")
+        # Not "TaskInstance Finished", which the scheduler leaves out if another process has locked the task's row.
+        heard = re.compile(rf"executor event with state success .*'{self.run.dag_id}', .* try_number={try_number},")
         deferrals = max(1, self.log(try_number).count("Pausing task as DEFERRED"))
         scheduler = self.airflow.daemon("scheduler")
         wait_until(lambda: len(heard.findall(scheduler.log())) >= deferrals, "the executor's word", 180)
