@@ -199,12 +199,10 @@ async def replay(transcript: Transcript, store: TaskReader, log: Log, log_dir: s
 
 async def discard(transcript: Transcript, store: TaskStore) -> None:
     """Delete the XComs of a transcript that has been logged, and those that its triggers left behind."""
-    with contextlib.suppress(Exception):  # What is left goes with the task's other XComs.
-        listed = await _listed(store)
-        for key in listed | _keys(transcript.pieces):
-            await store.delete(key)
-        if listed:
-            await store.delete(LIST_KEY)
+    if named := _keys(transcript.pieces):  # A short log has no list, and Airflow logs an error for a missing XCom.
+        with contextlib.suppress(Exception):  # What is left goes with the task's other XComs.
+            for key in (*(named | await _listed(store)), LIST_KEY):
+                await store.delete(key)
 
 
 def _gap(lines: int, transcript: Transcript, log_dir: str | None) -> str:
