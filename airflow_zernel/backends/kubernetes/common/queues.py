@@ -24,6 +24,13 @@ def is_suspended(job: Object | None) -> bool:
     return bool(dig(job, "spec", "suspend") or dig(job, "spec", "runPolicy", "suspend"))
 
 
+def unqueued_warning(kind: str, namespace: str) -> str:
+    return (
+        f"This cluster does not queue a {kind} in {namespace}, so the job starts at once, outside any quota. "
+        "Is Kueue installed, with that kind in its integrations.frameworks?"
+    )
+
+
 def require_local(job: Object | None) -> None:
     """Refuse a job, as the cluster has admitted it, whose pods would run on another cluster."""
     if job and MULTI_KUEUE in (dig(job, "spec", "managedBy"), dig(job, "spec", "runPolicy", "managedBy")):

@@ -126,7 +126,4 @@ class JobLifecycle:
 def _warn_if_unqueued(job: ManifestJob, admitted: Object, log: Log) -> None:
     is_held = dig(admitted, "spec", "schedulingGates") if job.rules is POD else queues.is_suspended(admitted)
     if queues.KUEUE_QUEUE in admitted["metadata"]["labels"] and not is_held:
-        log.warning(
-            f"This cluster does not queue a {job.rules.name} in {job.namespace}, so the job will start at "
-            "once, outside any quota. Is Kueue installed, with that kind among its integrations.frameworks?"
-        )
+        log.warning(queues.unqueued_warning(job.rules.name, job.namespace))

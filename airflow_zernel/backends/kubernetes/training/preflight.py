@@ -87,10 +87,7 @@ async def _dry_run(client: ApiClient, builder: JobBuilder, log: Log) -> Object |
 async def _check_kueue(client: ApiClient, builder: JobBuilder, admitted: Object | None, log: Log) -> None:
     options = builder.options
     if admitted and not queues.is_suspended(admitted):
-        log.warning(
-            f"kueue_queue: this cluster does not queue a {builder.resource.kind} in {options.namespace}, so the "
-            "job starts at once, outside any quota. Is Kueue installed, with that kind in its integrations.frameworks?"
-        )
+        log.warning(f"kueue_queue: {queues.unqueued_warning(builder.resource.kind, options.namespace)}")
         return
     local = await queues.kueue_resource(client, "LocalQueue", "localqueues")
     await require_named(client, local, options.namespace, "kueue_queue", options.kueue_queue)

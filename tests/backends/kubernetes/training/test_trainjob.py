@@ -71,7 +71,7 @@ def test_the_served_schema_is_detected_and_lost_defaults_are_warned_of(check, ve
 @kinds("TrainJob")
 def test_a_cluster_that_ignores_the_queue_label_gets_a_warning(check):
     _, warnings = check("2.3", {"kueue_queue": "gpus"})
-    assert "WARNING: kueue_queue: this cluster does not queue a TrainJob" in warnings
+    assert "WARNING: kueue_queue: This cluster does not queue a TrainJob" in warnings
 
 
 @pytest.mark.long
