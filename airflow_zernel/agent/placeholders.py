@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Iterable
 
 PLACEHOLDER = re.compile(r"(?<!\$)\{(checkpoint_dir|checkpoint)\}")
 # A shell line falls into quoted stretches, escaped characters and the rest.
 STRETCH = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^'"\\]+""", re.DOTALL)
+
+
+def names_checkpoint(texts: Iterable[str]) -> bool:
+    return any("checkpoint" in PLACEHOLDER.findall(text) for text in texts)
 
 
 def fill(text: str, values: dict[str, str]) -> str:

@@ -14,6 +14,7 @@ from airflow_zernel.agent.checkpoints import advice, names, series
 from airflow_zernel.agent.checkpoints.candidates import Ambiguous, find_whole
 from airflow_zernel.agent.checkpoints.choice import Choice
 from airflow_zernel.agent.checkpoints.declarations import is_url
+from airflow_zernel.agent.placeholders import names_checkpoint
 from airflow_zernel.agent.stop_signal import CannotStart
 
 if TYPE_CHECKING:
@@ -85,7 +86,7 @@ class CheckpointChooser:
     def _script_gets_checkpoint(self) -> bool:
         plan = self._plan
         texts = [*plan.args, *(plan.command or ()), *plan.env.values(), *plan.files.values()]
-        return bool(plan.resume_args) or any("{checkpoint}" in text for text in texts)
+        return bool(plan.resume_args) or names_checkpoint(texts)
 
     def _prepare(self, directory: CheckpointDir) -> bool:
         probe = directory.folder / f".zernel-{self._plan.job}-{self._plan.generation}"

@@ -28,6 +28,13 @@ def test_a_restart_gives_every_rank_the_newest_whole_checkpoint(start, tmp_path)
     assert (value["restarts"], value["checkpoint"], value["metrics"]) == (1, f"{tmp_path}/ckpt/2.pt", {"accuracy": 0.5})
 
 
+def test_a_shell_s_variable_is_not_taken_for_the_placeholder(start):
+    source = "restart or (save('1.pt'), break_down())"
+    log = start(source, resume_args=[], files={"run.sh": "echo ${checkpoint}"}).wait().log
+    assert "the script must load it itself" in log
+    assert "Resuming from" not in log
+
+
 @pytest.mark.long
 def test_a_declared_checkpoint_that_is_not_there_is_pointed_out(start):
     task = start("save('1.pt'), training.checkpoint(f'{folder}/1.pth')")
