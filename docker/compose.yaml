@@ -15,6 +15,8 @@ x-airflow: &airflow
     AIRFLOW__CORE__SIMPLE_AUTH_MANAGER_PASSWORDS_FILE: /keys/passwords.json
     AIRFLOW__DAG_PROCESSOR__REFRESH_INTERVAL: "10"
     AIRFLOW__DATABASE__SQL_ALCHEMY_CONN_CMD: cat /keys/database_url
+    # On a busy machine, a new API server takes far more than the usual 5 s to answer the first task, which then fails.
+    AIRFLOW__WORKERS__EXECUTION_API_TIMEOUT: "60"
     AIRFLOW_CONN_GPU_POOL: >-
       {"conn_type": "ssh", "host": "gpu1", "login": "trainer",
       "extra": {"key_file": "/keys/id_ed25519", "known_hosts": "/keys/known_hosts"}}

@@ -100,6 +100,8 @@ def test_the_examples_load_and_the_first_one_trains_on_both_hosts(api):
         return [run for run in runs if run["state"] in ("success", "failed")]
 
     run = wait_until(ended, "the day's run to end", timeout=400, interval=2)[0]
-    log = str(get(f"dags/digits_retraining/dagRuns/{run['dag_run_id']}/taskInstances/train/logs/1"))
+    tasks = f"dags/digits_retraining/dagRuns/{run['dag_run_id']}/taskInstances"
+    assert get(f"{tasks}/prepare")["state"] == "success"
+    log = str(get(f"{tasks}/train/logs/1"))
     assert run["state"] == "success", log
     assert "[rank 1] epoch 20 on 2 ranks" in log
