@@ -198,8 +198,12 @@ async def replay(transcript: Transcript, store: TaskReader, log: Log, log_dir: s
 
 
 async def discard(transcript: Transcript, store: TaskStore) -> None:
-    """Delete the XComs of a transcript that has been logged, and those that its triggers left behind."""
-    if named := _keys(transcript.pieces):  # A short log has no list, and Airflow logs an error for a missing XCom.
+    """Delete the XComs of a transcript that has been logged, and those that its triggers left behind.
+
+    The list is read only if the transcript names an XCom, since Airflow logs an error for one that is missing. So one
+    stays if a trigger is killed before it stores its first, and the nodes then lose those lines.
+    """
+    if named := _keys(transcript.pieces):
         with contextlib.suppress(Exception):  # What is left goes with the task's other XComs.
             for key in (*(named | await _listed(store)), LIST_KEY):
                 await store.delete(key)
