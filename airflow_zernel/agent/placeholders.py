@@ -11,8 +11,9 @@ PLACEHOLDER = re.compile(r"(?<!\$)\{(checkpoint_dir|checkpoint)\}")
 STRETCH = re.compile(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.|[^'"\\]+""", re.DOTALL)
 
 
-def names_checkpoint(texts: Iterable[str]) -> bool:
-    return any("checkpoint" in PLACEHOLDER.findall(text) for text in texts)
+def uses(placeholder: str, texts: Iterable[str]) -> bool:
+    """After a `$`, the same letters are a shell's variable."""
+    return any(re.search(rf"(?<!\$)\{{{placeholder}\}}", text) for text in texts)
 
 
 def fill(text: str, values: dict[str, str]) -> str:

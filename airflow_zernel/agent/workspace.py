@@ -157,7 +157,7 @@ class Workspace:
             "ZERNEL_RESTART": str(restart),
             **(self._resume_env(None) if checkpoint else {}),
         }
-        for file in self._write_files(only="{checkpoint}") if checkpoint or earlier else ():
+        for file in self._write_files(only_with="checkpoint") if checkpoint or earlier else ():
             shebangs.convert(file)
         for file in self._folder.glob(self._result_file("*").name):
             file.unlink()
@@ -285,10 +285,10 @@ class Workspace:
                 joined.write(Path(part).read_bytes())
         return joined.name
 
-    def _write_files(self, only: str = "") -> list[Path]:
+    def _write_files(self, only_with: str | None = None) -> list[Path]:
         written = []
         for name, text in self._plan.files.items():
-            if only in text:
+            if not only_with or placeholders.uses(only_with, [text]):
                 file = self.directory / name
                 file.parent.mkdir(parents=True, exist_ok=True)
                 # Nodes may share `cwd`, so none may see another's half-written copy.
@@ -301,7 +301,7 @@ class Workspace:
         return written
 
     def _resume_env(self, rank: int | None) -> dict[str, str]:
-        texts = {name: text for name, text in self._plan.env.items() if "{checkpoint}" in text}
+        texts = {name: text for name, text in self._plan.env.items() if placeholders.uses("checkpoint", [text])}
         return {name: self._fill(text, rank) for name, text in {**texts, "ZERNEL_RESUME_FROM": "{checkpoint}"}.items()}
 
     def _fill(self, text: str, rank: int | None = None) -> str:

@@ -9,6 +9,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from airflow_zernel.agent.launchers import LAUNCHERS
+from airflow_zernel.agent.placeholders import uses
 from airflow_zernel.core.errors import BadSpec
 from airflow_zernel.core.model import Name, one_or_more
 from airflow_zernel.core.spec import Spec
@@ -47,12 +48,12 @@ def check_checkpoints(spec: Spec) -> None:
         return
     if not spec.checkpoint_folder:
         raise BadSpec("checkpoint_pattern: only a checkpoint_dir on a disk is searched. Use training.checkpoint(url).")
-    if _uses("checkpoint_step", spec.resume_args) and not _uses("step", pattern):
+    if uses("checkpoint_step", spec.resume_args) and not uses("step", pattern):
         raise BadSpec("resume_args: {checkpoint_step} needs a checkpoint_pattern with {step}.")
     if "{rank}" in pattern[0]:
         starts_own_ranks = LAUNCHERS[spec.launcher_name].module is None and spec.processes > 1
         for_one_rank = [*spec.args, *spec.resume_args, *spec.env.values()] if starts_own_ranks else []
-        if _uses("checkpoint", [*spec.files.values(), *(spec.command or ()), *for_one_rank]):
+        if uses("checkpoint", [*spec.files.values(), *(spec.command or ()), *for_one_rank]):
             raise BadSpec(
                 "checkpoint_pattern: its first item has {rank}, so each rank has its own {checkpoint}, but here all "
                 "would get the same. Put a file or a folder without {rank} first, or use {checkpoint_step}."
@@ -60,7 +61,7 @@ def check_checkpoints(spec: Spec) -> None:
 
 
 def _check_unused(spec: Spec) -> None:
-    if _uses("checkpoint_dir", [*spec.args, *(spec.command or ()), *spec.env.values(), *spec.files.values()]):
+    if uses("checkpoint_dir", [*spec.args, *(spec.command or ()), *spec.env.values(), *spec.files.values()]):
         raise BadSpec("checkpoint_dir: set it, since args, env or files use {checkpoint_dir}.")
     given = {
         "resume_args": spec.resume_args,
@@ -69,7 +70,3 @@ def _check_unused(spec: Spec) -> None:
     }
     for name in filter(given.get, given):
         raise BadSpec(f"{name}: set checkpoint_dir too, or there is never a checkpoint to resume from.")
-
-
-def _uses(placeholder: str, texts: list[str]) -> bool:
-    return any(re.search(rf"(?<!\$)\{{{placeholder}\}}", text) for text in texts)

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from airflow_zernel.agent.causes import Cause
 from airflow_zernel.agent.data.urls import Url, shown, worker_path
-from airflow_zernel.agent.placeholders import names_checkpoint
+from airflow_zernel.agent.placeholders import uses
 from airflow_zernel.agent.restarts import Rule
 from airflow_zernel.core import defaults
 from airflow_zernel.core.model import Model
@@ -148,7 +148,7 @@ class Spec(Model):
     def is_told_to_resume(self) -> bool:
         """Whether a checkpoint's path reaches the script. If not, it may still look for one itself."""
         texts = (*self.program, *self.env.values(), *self.files.values())
-        return bool(self.resume_args) or names_checkpoint(texts)
+        return bool(self.resume_args) or uses("checkpoint", texts)
 
     @property
     def checkpoint_folder(self) -> str | None:

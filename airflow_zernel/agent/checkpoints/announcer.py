@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from airflow_zernel.agent.checkpoints import advice, search
 from airflow_zernel.agent.checkpoints.names import NO_CHECKPOINT
+from airflow_zernel.agent.placeholders import uses
 
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -36,7 +37,7 @@ class Announcer:
         if not self._has_recognised:
             self._has_recognised = True
             self._say(f"Recognised the checkpoint {path} ({layout}{'' if step is None else f', step {step}'}).")
-        if step is None and any("{checkpoint_step}" in word for word in self._plan.resume_args):
+        if step is None and uses("checkpoint_step", self._plan.resume_args):
             self._warn.once("no step", f"a restart would fail: {advice.no_step(path)}")
 
     def review(self, survey: Survey, saved: Sorted, *, is_last: bool) -> None:

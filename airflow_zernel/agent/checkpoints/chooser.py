@@ -14,7 +14,7 @@ from airflow_zernel.agent.checkpoints import advice, names, series
 from airflow_zernel.agent.checkpoints.candidates import Ambiguous, find_whole
 from airflow_zernel.agent.checkpoints.choice import Choice
 from airflow_zernel.agent.checkpoints.declarations import is_url
-from airflow_zernel.agent.placeholders import names_checkpoint
+from airflow_zernel.agent.placeholders import uses
 from airflow_zernel.agent.stop_signal import CannotStart
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class CheckpointChooser:
         elif directory:
             chosen, why = self._choose_from(directory, gather), f"there is no whole checkpoint in {directory.folder}"
             why += " or in checkpoint_store" if plan.checkpoint_store else ""
-        if chosen and chosen.step is None and any("{checkpoint_step}" in word for word in plan.resume_args):
+        if chosen and chosen.step is None and uses("checkpoint_step", plan.resume_args):
             raise CannotStart(advice.no_step(chosen.path))
         if chosen and self._script_gets_checkpoint:
             self._say(f"Resuming from {chosen.path}.")
@@ -86,7 +86,7 @@ class CheckpointChooser:
     def _script_gets_checkpoint(self) -> bool:
         plan = self._plan
         texts = [*plan.args, *(plan.command or ()), *plan.env.values(), *plan.files.values()]
-        return bool(plan.resume_args) or names_checkpoint(texts)
+        return bool(plan.resume_args) or uses("checkpoint", texts)
 
     def _prepare(self, directory: CheckpointDir) -> bool:
         probe = directory.folder / f".zernel-{self._plan.job}-{self._plan.generation}"
