@@ -5,7 +5,8 @@ import sys
 from tests.support.commands import run_command
 from tests.support.workspace import CHECKOUT
 
-TARGETS = ("local", "ssh", "slurm", "kubernetes")
+DEFERRING = ("ssh", "slurm", "kubernetes")
+TARGETS = ("local", *DEFERRING)
 
 
 def cases(test, **ids):
@@ -15,7 +16,7 @@ def cases(test, **ids):
 
 # Kubernetes is shown with plain Jobs, which need nothing of ../shared/upstream.
 PROMISES = {
-    "one job": {
+    "One job": {
         "local": "operators/test_adoption.py::test_a_retry_keeps_the_job_as_it_began_and_says_so",
         **cases(
             "lifecycle/test_one_job.py::test_a_retry_after_a_killed_worker_trains_once",
@@ -24,7 +25,7 @@ PROMISES = {
             kubernetes="after the start-Job",
         ),
     },
-    "no orphan": {
+    "No orphan": {
         **cases(
             "operators/test_every_target.py::test_a_task_that_is_marked_failed_lets_its_ranks_save_and_leaves_none",
             local="local",
@@ -36,25 +37,27 @@ PROMISES = {
             kubernetes="marked failed-Job",
         ),
     },
-    "no false success": cases(
+    "True result": cases(
         "operators/test_every_target.py::test_one_failed_rank_stops_the_others_and_fails_the_task_with_its_error",
         local="local",
         ssh="ssh",
         slurm="slurm",
         kubernetes="Job",
     ),
-    "no lost log": {
-        **cases(
-            "backends/test_contract.py::test_a_job_runs_once_and_gives_every_line_before_its_end",
-            local="local",
-            slurm="slurm",
-        ),
+    "Whole logs": {
+        "local": "backends/test_contract.py::test_a_job_runs_once_and_gives_every_line_before_its_end[local]",
         **dict.fromkeys(
-            ("ssh", "kubernetes"),
+            DEFERRING,
             "lifecycle/test_triggerer_faults.py::test_the_log_resumes_after_a_restart_and_loses_nothing_in_a_crash",
         ),
     },
-    "healing": {
+    "Independent": {
+        "local": "backends/hosts/test_nodes.py::test_the_job_outlives_the_worker_and_the_channel",
+        **dict.fromkeys(
+            DEFERRING, "lifecycle/test_triggerer_faults.py::test_with_no_triggerer_a_job_still_keeps_its_deadline"
+        ),
+    },
+    "Healing": {
         "local": "restarts/test_in_place.py::test_three_faults_cost_one_setup_and_no_new_place[local]",
         "slurm": "backends/slurm/test_faults.py::test_a_node_whose_power_is_cut_is_excluded[2-1]",
         **cases(
@@ -63,7 +66,7 @@ PROMISES = {
             kubernetes="pods",
         ),
     },
-    "data in": {
+    "Data in": {
         "slurm": "backends/slurm/test_jobs.py::test_files_travel_between_the_worker_and_the_nodes",
         **cases(
             "data/test_inputs.py::test_files_and_folders_are_on_every_node_after_setup_and_before_the_ranks",
@@ -72,7 +75,7 @@ PROMISES = {
             kubernetes="Job",
         ),
     },
-    "model out": {
+    "Model out": {
         "slurm": "backends/slurm/test_jobs.py::test_files_travel_between_the_worker_and_the_nodes",
         **cases(
             "data/test_outputs.py::test_the_nodes_files_merge_into_one_folder_whose_marker_comes_last",
@@ -82,6 +85,14 @@ PROMISES = {
         ),
     },
 }
+
+
+def test_the_table_has_each_promise_of_the_manual():
+    table = (CHECKOUT / "docs/reliability.md").read_text().partition("| Promise |")[2].partition("\n\n")[0]
+    promised = {row.split("|")[1].strip() for row in table.splitlines()[2:]}
+
+    assert promised
+    assert promised <= PROMISES.keys()
 
 
 def test_ci_runs_a_case_of_each_promise_on_each_target():

@@ -11,9 +11,12 @@ def job(airflow, site):
 
 
 @pytest.fixture
-def both(airflow, hosts, cluster, namespace):
-    """A job on hosts and one on pods, for faults that take all of Airflow and so cannot run side by side."""
-    return [GatedJob(airflow, sites.Ssh(hosts)), GatedJob(airflow, sites.Pods(cluster, namespace, "Job"))]
+def jobs(airflow, hosts, slurm, cluster, namespace):
+    """A job on each target that defers, for faults that take all of Airflow and so cannot run side by side."""
+    places = sites.Ssh(hosts), sites.Slurm(slurm), sites.Pods(cluster, namespace, "Job")
+    yield [GatedJob(airflow, site) for site in places]
+    for site in places:
+        site.close()
 
 
 @pytest.fixture
