@@ -72,10 +72,14 @@ def test_shell_lines_parse_and_name_files_and_flags_that_exist(snippet):
         assert [word for word in ours if not (ROOT / word).exists()] == []
 
 
-def test_the_first_job_trains(runner, train_python, tmp_path):
+def test_the_first_job_trains_and_resumes(runner, train_python, tmp_path):
     [train] = [task for task in load(ITS_DAG, tmp_path) if task.task_id == "train"]
-    runner.write(train.script, SCRIPT.text)
+    fault = "    if step == 70 and not options.resume:\n        raise ValueError\n"
+    runner.write(train.script, SCRIPT.text.replace("    x = ", fault + "    x = "))
     here = {"checkpoint_dir": f"{tmp_path}/out", "target": targets.local(python=train_python, state_dir=tmp_path / "s")}
-    returned = runner.run(**arguments_of(train) | here).value
+    task = runner.run(**arguments_of(train) | here, restart_on=["user_error"])
+    returned = task.value
+    assert re.findall(r"\] step (\d+) loss", task.log) == ["20", "40", "60", "80", "100"]
+    assert returned["restarts"] == 1
     assert returned["checkpoint"] == f"{tmp_path}/out/model-100.pt"
     assert returned["metrics"]["loss"] < 0.001
