@@ -77,7 +77,7 @@ def test_the_first_job_trains_and_resumes(runner, train_python, tmp_path):
     fault = "    if step == 70 and not options.resume:\n        raise ValueError\n"
     runner.write(train.script, SCRIPT.text.replace("    x = ", fault + "    x = "))
     here = {"checkpoint_dir": f"{tmp_path}/out", "target": targets.local(python=train_python, state_dir=tmp_path / "s")}
-    task = runner.run(**arguments_of(train) | here, restart_on=["user_error"])
+    task = runner.run(**arguments_of(train) | here | {"restart_on": ["user_error"]})
     returned = task.value
     assert re.findall(r"\] step (\d+) loss", task.log) == ["20", "40", "60", "80", "100"]
     assert returned["restarts"] == 1
