@@ -113,10 +113,14 @@ def test_a_killed_triggerer_neither_loses_nor_repeats_a_line(job, airflow):
 
 
 @pytest.mark.long
+@pytest.mark.exclusive  # A triggerer that gets too little CPU leaves lines out, and the rest may then fit the page.
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("airflow", "site"), [("split", "ssh"), ("split-s3", "ssh")], indirect=True)
 def test_a_long_log_shows_its_ends_and_says_where_the_rest_is(job, airflow):
     count = 110_000
-    page = final_page(start(job, [count]).wait("success", timeout=500), "finished 0 0")
+    task = start(job, [0, count])
+    cue(job, 0, 1)
+    page = final_page(task.wait("success", timeout=500), "finished 0 1")
 
     numbers, each_end = [number for *_, number in said(page)], 3 * 2**20 // 100
     assert numbers[:each_end] + numbers[-each_end:] == [*range(each_end), *range(count - each_end, count)]

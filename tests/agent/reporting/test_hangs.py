@@ -113,10 +113,12 @@ def test_run_timeout_holds_while_many_patterns_backtrack(agents):
 
 @pytest.mark.long
 def test_other_patterns_outlive_a_slow_one_whose_last_value_is_dropped(agents):
-    source = f"print('a loss=1'); wait_for('go'); print({HARD_LINE!r}); print('acc 0.5')"
+    source = f"print('a loss=1'); wait_for('go'); print({HARD_LINE!r}); print('acc 0.5'); wait_for('end')"
     agent = agents.start(source, metric_patterns={"loss": BACKTRACKS, "accuracy": r"acc (\S+)"})
     wait_until(lambda: agent.status.get("metrics") == {"loss": 1}, "the first value")
     agent.mark("go")
+    wait_until(lambda: "accuracy" in agent.status["metrics"], "the value after the slow line")
+    agent.mark("end")
     assert agent.outcome() == ("succeeded", None)
     assert agent.status["metrics"] == {"accuracy": 0.5}
 
