@@ -71,9 +71,9 @@ def weights(job):
 
 def crash_three_times_with_airflow_down(job, while_down=lambda: None, **arguments):
     airflow, undisturbed = job.airflow, type(job)(job.airflow, job.site)
-    start(job, "12 23 34", **arguments).task.wait("deferred")
-    for part in (airflow.scheduler, airflow.triggerer):
-        part.stop()
+    start(job, "12 23 34", **arguments).task.wait_until_its_worker_has_left(1)
+    airflow.scheduler.kill()  # Now and then it hangs on SIGTERM.
+    airflow.triggerer.stop()
     job.site.open_gate()
     wait_until(lambda: len(weights(job)) == 2 and all(weights(job)), "the end of the training", timeout=400)
     while_down()
